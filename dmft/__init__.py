@@ -1,0 +1,44 @@
+"""Dynamical mean field theory of neural networks: how infinitely wide ones learn, and forget."""
+
+from . import analysis, data, theories
+from .analysis._compare import compare
+from .equations._lazy import lazy_kernels
+from .equations._order_parameters import OrderParameters
+from .equations._saddle_point import SaddlePoint
+from .problem._networks import MLP
+from .problem._status import SolveError
+from .problem._tasks import Task
+from .problem._training import GradientDescent, GradientFlow
+from .solvers._causal import Causal
+from .solvers._estimate import Estimate
+from .solvers._exact import Exact
+from .solvers._finite_width import FiniteWidth
+from .solvers._fixed_point import FixedPoint
+from .solvers._record import Record
+from .solvers._solution import Solution
+from .solvers._solve import solve
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MLP",
+    "Causal",
+    "Estimate",
+    "Exact",
+    "FiniteWidth",
+    "FixedPoint",
+    "GradientDescent",
+    "GradientFlow",
+    "OrderParameters",
+    "Record",
+    "SaddlePoint",
+    "Solution",
+    "SolveError",
+    "Task",
+    "analysis",
+    "compare",
+    "data",
+    "lazy_kernels",
+    "solve",
+    "theories",
+]

@@ -1,0 +1,115 @@
+"""How real networks approach the limit as they widen."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from ..problem._arrays import whole
+from ..problem._networks import MLP
+from ..problem._tasks import Task
+from ..problem._training import Training
+from ..solvers._estimate import Estimate
+from ..solvers._finite_width import FiniteWidth
+from ..solvers._model import Solver, as_key
+from ..solvers._record import Record
+from ..solvers._solution import Solution
+from ..solvers._solve import solve
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Real networks beside the limit.
+
+    Attributes:
+        gap: at each width, the RMS distance of one network's training outputs from the limit's,
+            over all records after the first. The limit's own sampling variance is taken out.
+        rate: the exponent of the fit gap ∝ width^rate. Theory says −½. None for a single width.
+    """
+
+    widths: tuple[int, ...]
+    gap: Estimate
+    rate: Estimate | None
+    limit: Solution
+    finite: tuple[Solution, ...]
+
+    def width_for(self, accuracy: float) -> int:
+        """The width at which the fitted gap falls to `accuracy`."""
+        if accuracy <= 0:
+            raise ValueError(f"`accuracy` must be above 0, not {accuracy}")
+        if self.rate is None or float(self.rate) >= 0:
+            raise ValueError("The gap does not fall over these widths: compare more, and wider")
+        middle = np.mean(np.log(self.widths))
+        shortfall = math.log(accuracy) - np.mean(np.log(self.gap.value))
+        return math.ceil(math.exp(middle + shortfall / float(self.rate)))
+
+    def __str__(self) -> str:
+        assert self.gap.stderr is not None
+        rows = zip(self.widths, self.gap.value, self.gap.stderr, strict=True)
+        lines = ["  width  RMS gap to the limit"]
+        lines += [f"{width:>7,}  {gap:.3g} ± {error:.1g}" for width, gap, error in rows]
+        return "\n".join(lines + ([f"gap ∝ width^({self.rate:.2f})"] if self.rate else []))
+
+
+def compare(
+    network: MLP,
+    tasks: Task | Sequence[Task],
+    training: Training,
+    *,
+    widths: Sequence[int] = (64, 256, 1024),
+    replicas: int = 16,
+    solver: Solver | None = None,
+    record: Record = Record(),  # noqa: B008 (it is immutable)
+    key: PRNGKeyArray | int | None = None,
+) -> Comparison:
+    """Train `replicas` real networks at each width, and measure their distance from the limit.
+
+    Args:
+        solver: what solves the limit; `Causal()` by default.
+    """
+    widths = tuple(whole(width, "widths") for width in np.ravel(widths))
+    if not widths or len(set(widths)) < len(widths):
+        raise ValueError(f"`widths` must list at least one width, each once, not {widths}")
+    replicas, key = whole(replicas, "replicas", minimum=2), as_key(key)
+    limit = solve(network, tasks, training, solver, record=record, key=key)
+    finite = tuple(
+        solve(
+            network,
+            tasks,
+            training,
+            FiniteWidth(width=width, replicas=replicas),
+            record=record,
+            key=jax.random.fold_in(key, width),
+        )
+        for width in widths
+    )
+    return comparison(limit, widths, finite)
+
+
+def comparison(
+    limit: Solution, widths: tuple[int, ...], finite: tuple[Solution, ...]
+) -> Comparison:
+    noise = 0.0 if limit.outputs_stderr is None else np.mean(limit.outputs_stderr[1:] ** 2)
+    gaps, errors = [], []
+    for width, solution in zip(widths, finite, strict=True):
+        apart = np.asarray(solution.replicas.outputs - limit.outputs)[:, 1:]
+        squares = np.mean(apart**2, axis=(1, 2, 3)) - noise
+        if not squares.mean() > 0:
+            raise ValueError(
+                f"At width {width} the gap is within the limit's own error bar: "
+                "pass a `solver` with more samples, or train for longer"
+            )
+        gaps.append(np.sqrt(squares.mean()))
+        errors.append(squares.std(ddof=1) / np.sqrt(len(squares)) / (2 * gaps[-1]))
+    replicas, rate = min(solution.num_replicas for solution in finite), None
+    if len(widths) > 1:
+        centred = np.log(widths) - np.mean(np.log(widths))
+        lever = centred / np.sum(centred**2)
+        error = np.linalg.norm(lever * np.divide(errors, gaps))
+        rate = Estimate(jnp.asarray(lever @ np.log(gaps)), jnp.asarray(error), replicas)
+    gap = Estimate(jnp.asarray(gaps), jnp.asarray(errors), replicas)
+    return Comparison(widths, gap, rate, limit, finite)

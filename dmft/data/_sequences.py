@@ -1,0 +1,228 @@
+"""Task sequences made from one data set, or from a model of similarity."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, overload
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike
+
+from ..problem._arrays import known, precision, root, scalar, unknown_name, whole
+from ..problem._problem import as_tasks
+from ..problem._tasks import Task
+
+Target = Literal["one_hot", "label"]
+
+
+def _each_part(task: Task, change: Callable[[Task, str], Task]) -> Task:
+    """Apply `change` to the training, test and validation examples."""
+    train = change(task, "train")
+    held = {
+        name: None if getattr(task, name) is None else change(getattr(task, name), name)
+        for name in ("test", "validation")
+    }
+    return _with(train, **held)
+
+
+def _with(task: Task, **changes: Any) -> Task:
+    fields = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)} | changes
+    if fields["labels"] is not None:
+        fields |= dict(y=None, labels=np.asarray(fields["classes"])[np.asarray(fields["labels"])])
+    return Task(**fields)
+
+
+def _rows(task: Task, rows: np.ndarray) -> Task:
+    bare = _with(task, test=None, validation=None)
+    return jax.tree.map(lambda leaf: leaf[rows], bare)
+
+
+def _with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
+    return _each_part(task, lambda part, _: eqx.tree_at(lambda t: t.x, part, change(part.x)))
+
+
+def _need_labels(data: Task, why: str) -> tuple[Hashable, ...]:
+    if not isinstance(data, Task):
+        raise TypeError(f"`data` must be a Task, such as dmft.data.load('digits'), not {data!r}")
+    if data.classes is None:
+        raise ValueError(f"{why} needs a Task with `labels`")
+    return data.classes
+
+
+def subset(
+    data: Task, per_class: int | None, test_per_class: int | None, rng: np.random.Generator
+) -> Task:
+    """A random draw of each class that is present, with the classes in order."""
+    streams = dict(zip(("train", "test", "validation"), rng.spawn(3), strict=True))
+
+    def draw(part: Task, name: str) -> Task:
+        own = name == "train" or test_per_class is None
+        count, argument = (per_class, "per_class") if own else (test_per_class, "test_per_class")
+        if count is None:
+            return part
+        classes, labels, chosen = _need_labels(part, f"`{argument}`"), np.asarray(part.labels), []
+        for label in np.unique(labels):
+            members = streams[name].permutation(np.flatnonzero(labels == label))
+            if len(members) < whole(count, argument) and (name == "train" or not own):
+                raise ValueError(
+                    f"`{argument}` is {count}, but class {classes[label]!r} has only "
+                    f"{len(members)} {name} examples"
+                )
+            chosen.append(members[:count])
+        return _rows(part, np.concatenate(chosen))
+
+    return _each_part(data, draw)
+
+
+def with_target(task: Task, target: Target) -> Task:
+    if target not in ("one_hot", "label"):
+        raise unknown_name("target", target, ("one_hot", "label"))
+    if target == "one_hot":
+        return task
+    classes = np.asarray(_need_labels(task, "`target='label'`"))
+    values = classes if classes.dtype.kind in "iuf" else np.arange(len(classes))
+    return _each_part(
+        task, lambda part, _: Task(part.x, values[np.asarray(part.labels)], weights=part.weights)
+    )
+
+
+def permuted(
+    data: Task,
+    *,
+    num_tasks: int = 2,
+    per_class: int | None = None,
+    test_per_class: int | None = None,
+    similarity: float = 0.0,
+    target: Target = "one_hot",
+    seed: int = 0,
+) -> list[Task]:
+    """The same examples in every task, each task after the first with its own shuffle of pixels.
+
+    Args:
+        per_class: training examples of each class, drawn at random. By default all.
+        test_per_class: the same for held-out examples. By default up to `per_class`.
+        similarity: the fraction of pixels left in place. The central square is shuffled first.
+        target: "one_hot", or "label" for the class itself as one real output.
+    """
+    if not isinstance(data, Task):
+        raise TypeError(f"`data` must be a Task, such as dmft.data.load('digits'), not {data!r}")
+    if not 0 <= similarity <= 1:
+        raise ValueError(f"`similarity` must lie between 0 and 1, not {similarity}")
+    draw_rng, pixel_rng = np.random.default_rng(seed).spawn(2)
+    first = with_target(subset(data, per_class, test_per_class, draw_rng), target)
+    plane = first.x.shape[1:3] or (1,)  # channels move with their pixel
+    offsets = np.abs(np.indices(plane).reshape(len(plane), -1).T - (np.array(plane) - 1) / 2)
+    outward = np.lexsort((offsets.sum(axis=1), offsets.max(axis=1)))
+    moving = outward[: round((1 - similarity) * len(outward))]
+
+    def shuffled() -> Task:
+        source = np.arange(len(outward))
+        source[moving] = pixel_rng.permutation(moving)
+        return _with_inputs(
+            first, lambda x: x.reshape(len(x), len(source), -1)[:, source].reshape(x.shape)
+        )
+
+    return [first] + [shuffled() for _ in range(whole(num_tasks, "num_tasks") - 1)]
+
+
+def split(
+    data: Task,
+    *,
+    num_tasks: int | None = None,
+    classes: Sequence[Sequence[Hashable]] | None = None,
+    per_class: int | None = None,
+    test_per_class: int | None = None,
+    scenario: Literal["class", "task", "domain"] = "class",
+    seed: int = 0,
+) -> list[Task]:
+    """One task for each group of classes.
+
+    Args:
+        num_tasks: cut the classes, in order, into so many groups. By default into pairs.
+        classes: the groups themselves, in place of `num_tasks`.
+        per_class, test_per_class: as for `permuted`.
+        scenario: which outputs enter a task's loss, softmax and accuracy.
+            "class": one output for each class, and always all of them.
+            "task": one for each class, but only the task's own, which are its head.
+            "domain": all tasks share one head, with an output for each place in a group.
+    """
+    names = _need_labels(data, "`split`")
+    if scenario not in ("class", "task", "domain"):
+        raise unknown_name("scenario", scenario, ("class", "task", "domain"))
+    if classes is None:
+        count = max(1, len(names) // 2) if num_tasks is None else whole(num_tasks, "num_tasks")
+        if count > len(names):
+            raise ValueError(f"`num_tasks` is {count}, but there are only {len(names)} classes")
+        groups = np.array_split(np.arange(len(names)), count)
+    elif num_tasks is not None:
+        raise ValueError("Give `split` either `num_tasks` or `classes`, not both")
+    else:
+        for name in (name for group in classes for name in group if name not in names):
+            raise unknown_name("class", name, map(str, names))
+        groups = [np.array([names.index(name) for name in group], int) for group in classes]
+    drawn = subset(data, per_class, test_per_class, np.random.default_rng(seed))
+
+    def keep(part: Task, name: str, group: np.ndarray) -> Task:
+        rows = np.flatnonzero(np.isin(np.asarray(part.labels), group))
+        if not len(rows):
+            raise ValueError(f"Classes {[names[i] for i in group]} have no {name} examples")
+        part = _rows(part, rows)
+        if scenario == "domain":
+            places = np.argmax(np.asarray(part.labels)[:, None] == group, axis=1)
+            return _with(part, labels=places, classes=tuple(range(max(map(len, groups)))))
+        return _with(part, outputs=tuple(group)) if scenario == "task" else part
+
+    return [_each_part(drawn, lambda p, n, g=group: keep(p, n, g)) for group in groups]  # type: ignore[misc]
+
+
+def similar(
+    *,
+    similarity: ArrayLike,
+    examples: int = 4,
+    dimension: int | None = None,
+    target_norm: ArrayLike = 1.0,
+    seed: int = 0,
+) -> list[Task]:
+    """Two tasks with the same targets, where Kˣ is I within a task and `similarity` × I between.
+
+    It is differentiable in `similarity`, also at ±1, where the inputs depend on √(1 − ρ²): there
+    ρ is held a few roundings inside its range.
+
+    Args:
+        dimension: of the inputs; at least, and by default, twice `examples`.
+        target_norm: the length of the vector of a task's targets, whose signs are random.
+    """
+    least = 2 * whole(examples, "examples")
+    dimension = least if dimension is None else whole(dimension, "dimension", minimum=least)
+    rho = scalar(similarity, "similarity", minimum=-1.0)
+    seen = known(rho)
+    if seen is not None and seen > 1:
+        raise ValueError(f"`similarity` must lie between -1 and 1, not {seen:g}")
+    edge = 1 - max(8 * precision(), 1e-10)
+    rho += jax.lax.stop_gradient(
+        jnp.where(abs(rho) <= 1, jnp.clip(rho, -edge, edge) - rho, jnp.nan)
+    )
+    rng = np.random.default_rng(seed)
+    rows = dimension**0.5 * np.linalg.qr(rng.normal(size=(dimension, least)))[0].T
+    first, other = np.split(rows, 2)
+    y = scalar(target_norm, "target_norm") * rng.choice([-1, 1], examples) / examples**0.5
+    return [Task(first, y), Task(rho * first + root((1 - rho) * (1 + rho)) * other, y)]
+
+
+@overload
+def normalize(data: Task) -> Task: ...
+@overload
+def normalize(data: Sequence[Task]) -> list[Task]: ...
+def normalize(data: Task | Sequence[Task]) -> Task | list[Task]:
+    """Scale the inputs by one factor, so that the training examples have a mean square of 1.
+
+    Kˣ's diagonal is then about 1, which is the scale that richness and learning rate assume.
+    """
+    tasks = as_tasks(data)
+    size = root(sum(jnp.sum(task.x**2) for task in tasks) / sum(task.x.size for task in tasks))
+    if known(size) == 0:
+        raise ValueError("The inputs are all 0, so they cannot be normalized")
+    scaled = [_with_inputs(task, lambda x: x / size) for task in tasks]
+    return scaled[0] if isinstance(data, Task) else scaled

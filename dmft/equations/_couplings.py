@@ -1,0 +1,154 @@
+"""How a layer is fed, and what it learns. All that is learned is in units of γ."""
+
+import abc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..problem._arrays import Scalar, contract
+from ._basis import Basis
+
+Field = Float[Array, "example sample"]
+Backward = Float[Array, "*output example sample"]
+
+
+class Layer(eqx.Module):
+    """One layer's neurons on a batch: h, φ(h), φ′(h) and q = (φ(h) − φ(h₀)) / γ."""
+
+    preactivation: Field
+    features: Field
+    slope: Field
+    change: Field
+
+
+class InputCoupling(eqx.Module):
+    """The first layer's shift (h − h₀) / γ = offset + left · learned.
+
+    It learns either weights, with x on both sides, or a_ν = Σ_t η g_ν Δ_ν for each example, with
+    Kˣ on the left. `offset` is then the fixed part that examples outside the batch contribute.
+    """
+
+    left: Float[Array, "example carried"]
+    right: Float[Array, "example carried"] | None = None
+    offset: Field | None = None
+
+    def forward(self, learned: Float[Array, "carried sample"]) -> Field:
+        shift = contract("ik,ks->is", self.left, learned)
+        return shift if self.offset is None else shift + self.offset
+
+    def increment(self, gradient: Field) -> Float[Array, "carried sample"]:
+        return gradient if self.right is None else contract("ik,is->ks", self.right, gradient)
+
+
+class Coupling(eqx.Module):
+    """The weights W₀ + γ M between two hidden layers, scale included."""
+
+    @abc.abstractmethod
+    def initial(self, features: Field) -> Field:
+        """W₀ φ₀."""
+
+    @abc.abstractmethod
+    def forward(self, learned: Array, below: Layer) -> Field:
+        """W₀ q + M φ."""
+
+    @abc.abstractmethod
+    def backward(self, learned: Array, gradient: Backward, below: Layer, richness: Scalar) -> Array:
+        """(W₀ + γ M)ᵀ g."""
+
+    @abc.abstractmethod
+    def increment(self, gradient: Field, below: Layer) -> Array:
+        """dM/dt = Σ_ν g_ν Δ_ν φ_νᵀ / S, given g Δ."""
+
+
+class Matrix(eqx.Module):
+    """An initial weight matrix, known only by its action on rows of neurons."""
+
+    @abc.abstractmethod
+    def apply(self, x: Field) -> Field: ...
+
+    @abc.abstractmethod
+    def transpose(self, g: Backward) -> Backward: ...
+
+
+class Circulant(Matrix):
+    """diag(signs) · circulant · diag(signs), whose singular values are a Gaussian matrix's.
+
+    As S grows, training cannot tell it from a Gaussian matrix: both are free of everything that
+    acts neuron by neuron, and have one spectrum. It costs S log S to apply, and S to store.
+    """
+
+    signs_in: Float[Array, " sample"]
+    spectrum: Float[Array, "2 frequency"]  # real and imaginary parts: diffrax distrusts complex
+    signs_out: Float[Array, " sample"]
+
+    def apply(self, x: Field) -> Field:
+        return self.signs_out * _convolve(jax.lax.complex(*self.spectrum), self.signs_in * x)
+
+    def transpose(self, g: Backward) -> Backward:
+        return self.signs_in * _convolve(jax.lax.complex(*self.spectrum).conj(), self.signs_out * g)
+
+
+def _convolve(spectrum: Array, x: Array) -> Array:
+    return jnp.fft.irfft(spectrum * jnp.fft.rfft(x), x.shape[-1])
+
+
+class SampledCoupling(Coupling):
+    """W₀ as a matrix, and M = learnedᵀ U / S on the basis U of the features that it has met.
+
+    Only the time integral of the backward signal moves anything, and `learned` holds that
+    integral exactly, so the backward signal needs no basis. With no `basis`, U is complete and
+    `learned` is a dense S × S matrix.
+    """
+
+    matrix: Matrix
+    basis: Basis | None
+    scale: Scalar
+    init: Scalar
+
+    def initial(self, features: Field) -> Field:
+        return self.scale * self.init * self.matrix.apply(features)
+
+    def forward(self, learned: Float[Array, "rank sample"], below: Layer) -> Field:
+        grown = contract("ir,rs->is", self._coordinates(below.features), learned)
+        return self.initial(below.change) + self.scale * grown
+
+    def backward(self, learned: Array, gradient: Backward, below: Layer, richness: Scalar) -> Array:
+        grown = contract("...s,rs->...r", gradient, learned) / gradient.shape[-1]
+        if self.basis is not None:
+            grown = contract("...r,rs->...s", grown, self.basis.vectors)
+        return self.scale * (self.init * self.matrix.transpose(gradient) + richness * grown)
+
+    def increment(self, gradient: Field, below: Layer) -> Float[Array, "rank sample"]:
+        return contract("ir,is->rs", self.scale * self._coordinates(below.features), gradient)
+
+    def _coordinates(self, features: Field) -> Float[Array, "example rank"]:
+        if self.basis is None:
+            return features / features.shape[-1]
+        return self.basis.coordinates(features)
+
+
+class KernelMemory(Coupling):
+    """One step's view of a coupling that is known only through two-time kernels.
+
+    Its fields already hold the Gaussian noise and the sum over the past. What is left is the
+    equal-time response, through which the backward field depends on the present features.
+    """
+
+    initial_field: Field
+    forward_field: Field
+    backward_field: Backward
+    equal_time: Float[Array, "output example"]
+
+    def initial(self, features: Field) -> Field:
+        return self.initial_field
+
+    def forward(self, learned: Array, below: Layer) -> Field:
+        return self.forward_field
+
+    def backward(self, learned: Array, gradient: Backward, below: Layer, richness: Scalar) -> Array:
+        return self.backward_field + self.equal_time[..., None] * below.features
+
+    def increment(self, gradient: Field, below: Layer) -> Array:
+        return jnp.zeros((0, gradient.shape[-1]))

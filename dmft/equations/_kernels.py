@@ -1,0 +1,62 @@
+"""The equal-time kernels Φ and G, and the neural tangent kernel that they make."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..problem._arrays import contract
+from ..problem._networks import MLP, hidden_scales
+
+
+class Kernels(eqx.Module):
+    """G and the NTK have output axes, or are averaged over their diagonal in them."""
+
+    feature: Float[Array, "layer row column"]
+    gradient: Float[Array, "layer row output column output"] | Float[Array, "layer row column"]
+    ntk: Float[Array, "row output column output"] | Float[Array, "row column"]
+
+
+def input_kernel(
+    left: Float[Array, "row input"], right: Float[Array, "column input"]
+) -> Float[Array, "row column"]:
+    """Kˣ = x xᵀ / D."""
+    return contract("id,jd->ij", left, right) / left.shape[-1]
+
+
+def tangent_kernel(
+    network: MLP, inputs: Array, feature: Sequence[Array] | Array, gradient: Sequence[Array] | Array
+) -> Array:
+    """NTK = Φ^L + σc² + Σ_l G^l ⊙ (σw² Φ^{l−1} + σb²), with Φ⁰ = Kˣ."""
+    weight, bias = hidden_scales(network)
+    below = [network.weight_scale**2 * inputs + network.bias_scale**2]
+    below += [weight**2 * kernel + bias**2 for kernel in feature[:-1]]
+    top = feature[-1] + network.output_bias_scale**2
+    if gradient[0].ndim == 4:
+        below = [kernel[:, None, :, None] for kernel in below]
+        top = top[:, None, :, None] * jnp.eye(gradient[0].shape[1])[:, None, :]
+    return top + sum(g * kernel for g, kernel in zip(gradient, below, strict=True))
+
+
+def sample_kernels(
+    network: MLP,
+    x: Float[Array, "example input"],
+    features: Sequence[Float[Array, "example sample"]],
+    gradients: Sequence[Float[Array, "output example sample"]],
+    *,
+    per_output: bool,
+) -> Kernels:
+    """Φ = E[φ φᵀ] and G = E[g gᵀ] over the neurons of each layer."""
+    outputs, _, samples = gradients[0].shape
+    feature = jnp.stack([contract("is,js->ij", phi, phi) for phi in features]) / samples
+    rule, count = ("cis,djs->icjd", 1) if per_output else ("cis,cjs->ij", outputs)
+    gradient = jnp.stack([contract(rule, g, g) for g in gradients]) / (samples * count)
+    return Kernels(
+        feature, gradient, tangent_kernel(network, input_kernel(x, x), feature, gradient)
+    )
+
+
+def with_outputs(kernel: Float[Array, "*lead row column"], outputs: int) -> Array:
+    """A kernel that treats all outputs alike, with its output axes written out."""
+    return kernel[..., :, None, :, None] * jnp.eye(outputs)[:, None, :]

@@ -1,0 +1,53 @@
+"""Loops that work in both modes of autodiff, and in little memory."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
+Carry = TypeVar("Carry")
+Tree = TypeVar("Tree")
+
+
+def moved(position: Tree, velocity: Tree, rate: ArrayLike) -> Tree:
+    return jax.tree.map(lambda x, v: x + rate * v, position, velocity)
+
+
+def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def zeros(shapes: Tree, lead: tuple[int, ...] = ()) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.zeros(lead + leaf.shape, leaf.dtype), shapes)
+
+
+def repeat(
+    step: Callable[[Carry, Array], Carry], carry: Carry, count: Int[Array, ""], bound: int
+) -> Carry:
+    """Apply `step(carry, index)` `count` times, where `count` may be traced but is ≤ `bound`."""
+
+    def body(carry: Carry, index: Array) -> tuple[Carry, None]:
+        return jax.lax.cond(index < count, step, lambda carry, _: carry, carry, index), None
+
+    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), carry, jnp.arange(bound))[0]
+
+
+def lean_scan(
+    body: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, items: Any, group: int = 0
+) -> tuple[Carry, Any]:
+    """`lax.scan` whose reverse mode keeps one carry for each `group` of items (by default √n).
+
+    The last item is repeated to fill the last group: the caller must make that harmless.
+    """
+    count = len(jax.tree.leaves(items)[0])
+    group = group or math.isqrt(count)
+    order = jnp.minimum(jnp.arange(-(-count // group) * group), count - 1).reshape(-1, group)
+
+    def run(carry: Carry, indices: Array) -> tuple[Carry, Any]:
+        return jax.lax.scan(body, carry, jax.tree.map(lambda x: jnp.asarray(x)[indices], items))
+
+    carry, results = jax.lax.scan(jax.checkpoint(run, prevent_cse=False), carry, order)
+    return carry, jax.tree.map(lambda x: x.reshape(order.size, *x.shape[2:])[:count], results)

@@ -1,0 +1,80 @@
+"""The unknowns of the saddle point, and the stretch of training on which they are defined."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from ..problem._arrays import Scalar
+from ..problem._problem import Batch
+from ._couplings import Field
+from ._dynamics import Parameters, Wiring
+
+TwoTime = Float[Array, "time example time example"]
+
+
+class TwoTimeKernels(eqx.Module):
+    """The order parameters of the weights between layers l and l + 1.
+
+    Features enter as φ = φ₀ + γ q, so that nothing cancels at small γ: `moments` is the second
+    moment of (φ₀, q(0), q(1), …) in layer l, and `change_response` is A^l / γ = E[∂q/∂r].
+    `gradient_kernel` is G^{l+1}. `backward_response` is the strictly causal part of
+    B^l = E[∂g^{l+1}/∂u], and `equal_time_response` its diagonal.
+    """
+
+    moments: Float[Array, "time+1 example time+1 example"]
+    gradient_kernel: Float[Array, "time output example time output example"]
+    change_response: Float[Array, "time example time output example"]
+    backward_response: Float[Array, "time output example time example"]
+    equal_time_response: Float[Array, "time output example"]
+
+    def feature_kernel(self, richness: Scalar) -> TwoTime:
+        """Φ^l = E[φ φᵀ]."""
+        rows = self.moments[:1] + richness * self.moments[1:]
+        return rows[:, :, :1] + richness * rows[:, :, 1:]
+
+
+class OrderParameters(eqx.Module):
+    """What one neuron needs to know of all the others.
+
+    The outputs f give the error signal Δ. With one hidden layer that is everything; at depth there
+    are also kernels and responses for each pair of adjacent layers.
+    """
+
+    outputs: Float[Array, "time example output"]
+    kernels: tuple[TwoTimeKernels, ...] = ()
+
+
+class Noise(eqx.Module):
+    """One coupling's base noise: standard normals for u and r, and signs that probe responses."""
+
+    forward: Float[Array, "time+1 example sample"]
+    backward: Float[Array, "time output example sample"]
+    forward_probe: Float[Array, "time example sample"]
+    backward_probe: Float[Array, "time output example sample"]
+
+
+class Window(eqx.Module):
+    """Some steps of training, and one draw of the neurons that go through them.
+
+    `wiring` and `start` are the first layer and the readout as the window opens. Hidden couplings
+    come from the order parameters and `noise`. Steps past `length` are left out.
+    """
+
+    wiring: Wiring
+    start: Parameters
+    batch: Batch
+    weights: Float[Array, "time example"]
+    rates: Float[Array, " time"]
+    length: Int[Array, ""]
+    scale: Scalar  # of the targets, to which residuals are relative
+    trained: Bool[Array, "time example"] | None = None  # membership of each step's phase
+    biases: tuple[Field, ...] = ()
+    noise: tuple[Noise, ...] = ()
+    x: Float[Array, "example input"] | None = None
+
+    @property
+    def inside(self) -> Array:
+        return jnp.arange(len(self.rates)) < self.length
+
+    def batch_at(self, time: Array) -> Batch:
+        return eqx.tree_at(lambda batch: batch.weights, self.batch, self.weights[time])

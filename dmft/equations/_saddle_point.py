@@ -1,0 +1,199 @@
+"""The saddle-point equations, as a map from order parameters to new ones."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..problem._arrays import Scalar, contract, divide, root
+from ..problem._problem import Batch
+from . import _dynamics, _two_time
+from ._couplings import Backward, Field, KernelMemory, Layer
+from ._dynamics import Neurons, Outputs, Parameters, forward, initial_fields
+from ._loops import lean_scan, moved, repeat, zeros
+from ._order_parameters import OrderParameters, TwoTimeKernels, Window
+from ._two_time import History, Medium, Sources, response, second_moment
+
+
+class Paths(eqx.Module):
+    """Every neuron's path through a window. Each array has a leading time axis."""
+
+    outputs: Float[Array, "time example output"]
+    layers: tuple[Layer, ...]
+    gradients: tuple[Backward, ...]
+    reflexes: tuple[Backward, ...]  # the equal-time part of each gradient's reaction to a probe
+
+
+class SaddlePoint(eqx.Module):
+    """The equations of the infinite-width limit. With one hidden layer, each neuron obeys
+
+        h_μ ← h_μ + η γ Σ_ν Kˣ_μν φ′(h_ν) z·Δ_ν          h ~ N(0, Kˣ) at first
+        z   ← z   + η γ Σ_ν φ(h_ν) Δ_ν                   z ~ N(0, 1) at first
+
+    given the error signal Δ = −m ∂ℓ/∂f, and the outputs must be those that the neurons make:
+
+        f_μ = (E[z φ(h_μ)] − its initial value) / γ
+
+    At depth, layers also meet through the two-time kernels Φ and G and the responses A and B.
+
+    To add a term, subclass this, override `signal` or `velocity`, and pass an instance to
+    `FixedPoint(equations=)` or `Causal(equations=)`. `FixedPoint.prepare` gives what is needed to
+    call the equations directly.
+    """
+
+    def signal(self, batch: Batch, outputs: Outputs) -> Outputs:
+        """Δ_μ = −m_μ ∂ℓ/∂f_μ, where `batch` has the `weights` m and the `targets`."""
+        return batch.signal(outputs)
+
+    def velocity(self, neurons: Neurons, signal: Outputs, gradients: Sequence[Field]) -> Parameters:
+        """d(θ − θ₀)/dt in units of γ, given Δ and each layer's g·Δ."""
+        return _dynamics.velocity(neurons, signal, gradients)
+
+    def __call__(self, order: OrderParameters, window: Window) -> OrderParameters:
+        """Run the neurons under `order`, and average them into new order parameters."""
+        if window.noise:
+            return self._average(order, window)[0]
+        signals = self._signals(order.outputs, window)
+
+        def step(carry: tuple[Parameters, Array], time: Array) -> tuple[Parameters, Array]:
+            parameters, outputs = carry
+            neurons = forward(window.wiring, parameters)
+            velocity = self.velocity(neurons, signals[time], neurons.gradients(signals[time]))
+            outputs = outputs.at[time].set(neurons.outputs())
+            return moved(parameters, velocity, window.rates[time]), outputs
+
+        carry = window.start, order.outputs
+        return OrderParameters(repeat(step, carry, window.length, len(window.rates))[1])
+
+    def residual(self, order: OrderParameters, window: Window) -> Scalar:
+        """How far `order` is from a fixed point: see `distance`."""
+        return distance(order, self(order, window), window)
+
+    def _signals(self, outputs: Array, window: Window) -> Float[Array, "time example output"]:
+        times = jnp.arange(len(window.rates))
+        return jax.vmap(lambda t, f: self.signal(window.batch_at(t), f))(times, outputs)
+
+    def _average(self, order: OrderParameters, window: Window) -> tuple[OrderParameters, Paths]:
+        signals = self._signals(order.outputs, window)
+        impulse = window.rates[:, None, None] * signals
+        media = [
+            _two_time.medium(window.wiring.network, kernels, noise, impulse)
+            for kernels, noise in zip(order.kernels, window.noise, strict=True)
+        ]
+
+        def simulate(sources: list[Sources]) -> Paths:
+            probed = eqx.tree_at(lambda media: [m.sources for m in media], media, sources)
+            return self._simulate(probed, signals, window)
+
+        if not media:
+            paths = self._simulate([], signals, window)
+            return OrderParameters(paths.outputs), paths
+        # One tangent probes every u, and another every r.
+        probes = [
+            Sources(
+                u=jnp.stack([noise.forward_probe, jnp.zeros_like(noise.forward_probe)]),
+                r=jnp.stack([jnp.zeros_like(noise.backward_probe), noise.backward_probe]),
+            )
+            for noise in window.noise
+        ]
+        paths, reactions = jax.vmap(
+            lambda probe: jax.jvp(simulate, ([m.sources for m in media],), (probe,)),
+            out_axes=(None, 0),
+        )(probes)
+
+        active = window.trained
+        kernels = []
+        for number, noise in enumerate(window.noise):
+            below, above = paths.layers[number], paths.gradients[number + 1]
+            stacked = jnp.concatenate([below.features[:1], below.change])
+            reflex = paths.reflexes[number]
+            to_u = reactions.gradients[number + 1][0] - reflex
+            to_r = reactions.layers[number].change[1]
+            kernels.append(
+                TwoTimeKernels(
+                    moments=second_moment(stacked, stacked),
+                    gradient_kernel=second_moment(above, above),
+                    change_response=response(to_r, noise.backward_probe, active),
+                    backward_response=response(to_u, noise.forward_probe, active),
+                    equal_time_response=jnp.mean(reflex * noise.forward_probe[:, None], axis=-1),
+                )
+            )
+        return OrderParameters(paths.outputs, tuple(kernels)), paths
+
+    def _simulate(self, media: Sequence[Medium], signals: Array, window: Window) -> Paths:
+        """Given the order parameters, a neuron's equations are explicit in time."""
+        network, first = window.wiring.network, window.wiring.initial[0]
+
+        def passes(couplings: tuple[KernelMemory, ...], parameters: Parameters) -> Any:
+            initial = initial_fields(network, first, couplings, window.biases)
+            wiring = dataclasses.replace(window.wiring, hidden=couplings, initial=initial)
+            neurons = forward(wiring, parameters)
+            return neurons.gradients(), neurons
+
+        def step(carry: tuple[Parameters, list[History]], time: Array) -> tuple[Any, Paths]:
+            parameters, pasts = carry
+            couplings = tuple(m.at(time, past) for m, past in zip(media, pasts, strict=True))
+            probes = tuple(
+                eqx.tree_at(lambda c: c.initial_field, zeros(coupling), noise.forward_probe[time])
+                for coupling, noise in zip(couplings, window.noise, strict=True)
+            )
+            gradients, reflexes, neurons = jax.jvp(
+                lambda couplings: passes(couplings, parameters),
+                (couplings,),
+                (probes,),
+                has_aux=True,
+            )
+            summed = [contract("ic,cis->is", signals[time], g) for g in gradients]
+            velocity = self.velocity(neurons, signals[time], summed)
+            pasts = [
+                _two_time.remember(past, time, layer.features, g)
+                for past, layer, g in zip(pasts, neurons.layers, gradients[1:], strict=False)
+            ]
+            paths = Paths(neurons.outputs(), neurons.layers, gradients, reflexes[1:])
+            return (moved(parameters, velocity, window.rates[time]), pasts), paths
+
+        pasts = [zeros(History(m.sources.u, m.sources.r)) for m in media]
+        return lean_scan(step, (window.start, pasts), jnp.arange(len(window.rates)))[1]
+
+
+def distance(old: OrderParameters, new: OrderParameters, window: Window) -> Scalar:
+    """The larger of the outputs' RMS change at the worst step, relative to the targets,
+    and the kernels' and responses' RMS change, relative to their own size."""
+    change = jnp.sqrt(jnp.mean((new.outputs - old.outputs) ** 2, axis=(1, 2))) / window.scale
+    changes = [jnp.max(jnp.where(window.inside, change, 0))]
+    for before, after in zip(old.kernels, new.kernels, strict=True):
+        sums = jax.tree.map(lambda a, b: jnp.stack([(a - b) ** 2, a**2 + b**2]), before, after)
+        totals = [leaf.reshape(2, -1).sum(axis=1) for leaf in jax.tree.leaves(sums)]
+        totals[3:] = [totals[3] + totals[4]]  # B is one object, and either part alone may vanish
+        changes += [root(divide(2 * moved_by, size)) for moved_by, size in totals]
+    return jnp.max(jnp.stack(changes))
+
+
+def precondition(
+    equations: SaddlePoint,
+    window: Window,
+    outputs: Float[Array, "time example output"],
+    signals: Float[Array, "time example output"],
+    ntk: Any,
+) -> Float[Array, "time example output"]:
+    """Newton's step, with the NTK for a Jacobian. `signals` Δ_old gave the `outputs` f̂:
+
+        f(t) = f̂(t) + Σ_{s<t} η NTK(s) (Δ(f(s)) − Δ_old(s))
+
+    At a fixed point the sum vanishes, so the answer does not depend on `ntk(time, signal)`.
+    """
+
+    def step(carry: tuple[Array, Array], time: Array) -> tuple[Array, Array]:
+        outputs, correction = carry
+        corrected = outputs[time] + correction
+        surprise = equations.signal(window.batch_at(time), corrected) - signals[time]
+        return outputs.at[time].set(corrected), correction + window.rates[time] * ntk(
+            time, surprise
+        )
+
+    carry = outputs, jnp.zeros_like(outputs[0])
+    return repeat(step, carry, window.length, len(window.rates))[0]

@@ -1,0 +1,113 @@
+"""The coupling between two hidden layers, in terms of two-time kernels and responses.
+
+With i = (time, example), sums over earlier j, σ = σw × weight_init, and output indices implied:
+
+    h^{l+1}_i = u_i + Σ_j [σ² A_ij + σw² η γ Δ_j Φ_ij] g^{l+1}_j          u ~ N(0, σ² Φ^l)
+    z^l_i     = r_i + Σ_j [σ² B_ij + σw² η γ Δ_j G_ij] φ^l_j + σ² B_ii φ^l_i     r ~ N(0, σ² G^{l+1})
+    Φ = E[φ φᵀ]      G = E[g gᵀ]      A = E[∂φ^l/∂r]      B = E[∂g^{l+1}/∂u]
+"""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..problem._arrays import contract, divide, root
+from ..problem._networks import MLP, hidden_scales
+from ._couplings import KernelMemory
+from ._order_parameters import Noise, TwoTimeKernels
+
+
+class History(eqx.Module):
+    """The features below a coupling and the gradients above it. The future is 0."""
+
+    features: Float[Array, "time example sample"]
+    gradients: Float[Array, "time output example sample"]
+
+
+class Sources(eqx.Module):
+    """The two Gaussian fields in which a coupling's responses are derivatives."""
+
+    u: Float[Array, "time example sample"]
+    r: Float[Array, "time output example sample"]
+
+
+class Medium(eqx.Module):
+    """All that the order parameters say to the neurons on either side of a coupling."""
+
+    sources: Sources  # u holds only its initial value, at every time
+    u_change: Float[Array, "time example sample"]
+    forward: Float[Array, "time example time output example"]
+    backward: Float[Array, "time output example time example"]
+    equal_time: Float[Array, "time output example"]
+
+    def at(self, time: Array, past: History) -> KernelMemory:
+        forward = contract("itcj,tcjs->is", self.forward[time], past.gradients)
+        backward = contract("citj,tjs->cis", self.backward[time], past.features)
+        return KernelMemory(
+            initial_field=self.sources.u[time],
+            forward_field=self.u_change[time] + forward,
+            backward_field=self.sources.r[time] + backward,
+            equal_time=self.equal_time[time],
+        )
+
+
+def medium(
+    network: MLP,
+    kernels: TwoTimeKernels,
+    noise: Noise,
+    impulse: Float[Array, "time example output"],
+) -> Medium:
+    """`impulse` is η Δ."""
+    weight, richness = hidden_scales(network)[0], network.richness
+    spread = weight * network.weight_init
+    u = spread * _correlate(kernels.moments, noise.forward)
+    r = spread * _correlate(kernels.gradient_kernel, noise.backward)
+    learned_forward = contract("sitj,tjc->sitcj", kernels.feature_kernel(richness), impulse)
+    learned_backward = contract("scitdj,tjd->scitj", kernels.gradient_kernel, impulse)
+    return Medium(
+        sources=Sources(jnp.broadcast_to(u[0], u[1:].shape), r),
+        u_change=u[1:],
+        forward=spread**2 * kernels.change_response + weight**2 * learned_forward,
+        backward=spread**2 * kernels.backward_response + weight**2 * richness * learned_backward,
+        equal_time=spread**2 * kernels.equal_time_response,
+    )
+
+
+def _correlate(kernel: Array, noise: Array) -> Array:
+    """A Gaussian field of covariance `kernel`. Cholesky keeps the past free of the future.
+
+    Two-time kernels are singular, so each variance is raised by a fraction that float32 can see.
+    """
+    size = math.prod(noise.shape[:-1])
+    kernel = kernel.reshape(size, size)
+    spread = root(jnp.diag(kernel))[:, None]
+    jitter = max(1e-4, 2e-7 * size)
+    factor = jnp.linalg.cholesky(divide(kernel, spread * spread.T) + jitter * jnp.eye(size))
+    return contract("ij,js->is", spread * factor, noise.reshape(size, -1)).reshape(noise.shape)
+
+
+def second_moment(left: Array, right: Array) -> Array:
+    """E[left right] over the last axis, with the other axes of both side by side."""
+    samples = left.shape[-1]
+    flat = contract("is,js->ij", left.reshape(-1, samples), right.reshape(-1, samples))
+    return flat.reshape(left.shape[:-1] + right.shape[:-1]) / samples
+
+
+def response(
+    reaction: Array, probe: Array, active: Float[Array, "time example"]
+) -> Float[Array, "..."]:
+    """E[∂x/∂source] ≈ E[(∂x/∂source · v) vᵀ] for random signs v, kept where it can be nonzero:
+    for earlier sources on examples that were training."""
+    estimate = second_moment(reaction, probe)
+    times = jnp.arange(len(probe))
+    now = times.reshape(-1, *[1] * (estimate.ndim - 1))
+    then = times.reshape(-1, *[1] * (probe.ndim - 2))
+    trained = active.reshape(len(active), *[1] * (probe.ndim - 3), -1)
+    return jnp.where((then < now) & trained, estimate, 0)
+
+
+def remember(past: History, time: Array, features: Array, gradients: Array) -> History:
+    return jax.tree.map(lambda log, x: log.at[time].set(x), past, History(features, gradients))

@@ -1,0 +1,1 @@
+"""What is trained, and how: tasks, networks, activations, losses, protocols and status codes."""

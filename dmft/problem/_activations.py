@@ -1,0 +1,202 @@
+"""Activations, with the slopes and difference quotients that the limit needs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import erf
+from jaxtyping import Array
+
+from ._arrays import Scalar, divide, precision, unknown_name
+
+Elementwise = Callable[[Array], Array]
+
+
+def _normal_cdf(h: Array) -> Array:
+    return 0.5 + 0.5 * erf(h * 0.5**0.5)
+
+
+def _slope(function: Elementwise, h: Array) -> Array:
+    return jax.jvp(function, (h,), (jnp.ones_like(h),))[1]
+
+
+class Activation(eqx.Module):
+    """An elementwise function φ. `kinked` says that its slope jumps somewhere."""
+
+    function: Elementwise
+    name: str = eqx.field(static=True)
+    kinked: bool = eqx.field(static=True, default=False)
+
+    def __call__(self, h: Array) -> Array:
+        return self.function(h)
+
+    def slope(self, h: Array) -> Array:
+        return _slope(self.function, h)
+
+    def change(self, initial: Array, shift: Array, richness: Scalar) -> Array:
+        """q = (φ(h₀ + γ d) − φ(h₀)) / γ, free of cancellation down to γ = 0.
+
+        Over a short move it is d times Simpson's mean of φ′.
+        """
+        move = richness * shift
+        h = initial + move
+        mean = (self.slope(initial) + 4 * self.slope(initial + move / 2) + self.slope(h)) / 6
+        quotient = (self(h) - self(initial)) * divide(jnp.ones(()), richness)
+        return jnp.where(jnp.abs(move) < precision() ** 0.25, shift * mean, quotient)
+
+    def smoothed(self, width: Scalar) -> "Activation":
+        """φ averaged over a shift of standard deviation `width`, which gives a kink a φ″."""
+        return Activation(_BoxAverage(self.function, width * 3**0.5), f"smoothed {self.name}")
+
+
+class _BoxAverage(eqx.Module):
+    function: Elementwise
+    reach: Scalar
+
+    def __call__(self, h: Array) -> Array:
+        return _box_average(h, self)
+
+
+def _box_value(h: Array, box: _BoxAverage) -> Array:
+    return sum(box.function(h + box.reach * u) for u in (-0.75, -0.25, 0.25, 0.75)) / 4
+
+
+_box_average = eqx.filter_custom_jvp(_box_value)
+
+
+@_box_average.def_jvp
+def _box_average_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # A finite sum of kinks is still kinked, but the exact average has this exact slope.
+    (h, box), (h_dot, box_dot) = primals, tangents
+    slope = (box.function(h + box.reach) - box.function(h - box.reach)) / (2 * box.reach)
+    tangent = jnp.zeros_like(h) if h_dot is None else slope * h_dot
+    if jax.tree.leaves(box_dot):
+        tangent += eqx.filter_jvp(lambda b: _box_value(h, b), (box,), (box_dot,))[1]
+    return _box_average(h, box), tangent
+
+
+class Rectifier(Activation):
+    """φ(h) = h above 0 and `leak` × h below."""
+
+    leak: float = eqx.field(static=True, default=0.0)
+
+    def slope(self, h: Array) -> Array:
+        return jnp.where(h > 0, 1.0, self.leak).astype(h.dtype)
+
+    def change(self, initial: Array, shift: Array, richness: Scalar) -> Array:
+        """q = φ′(h) d + (φ′(h) − φ′(h₀)) h₀ / γ, exactly."""
+        slope = self.slope(initial + richness * shift)
+        flipped = (slope - self.slope(initial)) * initial
+        return slope * shift + flipped * divide(jnp.ones(()), richness)
+
+    def smoothed(self, width: Scalar) -> Activation:
+        return Activation(_SoftRectifier(self.leak, width), f"smoothed {self.name}")
+
+
+class _SoftRectifier(eqx.Module):
+    """E[φ(h + ε n)] for n ~ N(0, 1); for ReLU, h Φ(h/ε) + ε pdf(h/ε)."""
+
+    leak: float = eqx.field(static=True)
+    width: Scalar
+
+    def __call__(self, h: Array) -> Array:
+        return self.leak * h + (1 - self.leak) * self.width * _soft_ramp(h / self.width)
+
+
+@jax.custom_jvp
+def _soft_ramp(u: Array) -> Array:
+    return u * _normal_cdf(u) + jnp.exp(-u * u / 2) / (2 * np.pi) ** 0.5
+
+
+_soft_ramp.defjvps(lambda dot, _, u: dot * _normal_cdf(u))
+
+
+def _rectifier(name: str, leak: float) -> Rectifier:
+    return Rectifier(lambda h: jnp.where(h > 0, h, leak * h if leak else 0), name, leak != 1, leak)
+
+
+_NAMED: dict[str, Activation] = {
+    activation.name: activation
+    for activation in (
+        _rectifier("relu", 0.0),
+        _rectifier("leaky_relu", 0.01),
+        _rectifier("linear", 1.0),
+        Activation(lambda h: jnp.tanh(h), "tanh"),
+        Activation(lambda h: erf(h), "erf"),
+        Activation(lambda h: h * _normal_cdf(h), "gelu"),
+        Activation(lambda h: jax.nn.softplus(h), "softplus"),
+        Activation(lambda h: jax.nn.sigmoid(h), "sigmoid"),
+        Activation(lambda h: jax.nn.silu(h), "silu"),
+        Activation(lambda h: jax.nn.elu(h), "elu"),
+    )
+}
+_ALIASES = ((jax.nn.relu, "relu"), (jnp.tanh, "tanh"), (jax.nn.identity, "linear"), (erf, "erf"))
+
+
+class _Closure(eqx.Module):
+    """A function whose captured arrays have become leaves, so that it can cross `jit`."""
+
+    converted: Callable[..., Array]
+    captured: list[Array]
+
+    def __call__(self, h: Array) -> Array:
+        return jnp.vectorize(lambda point: self.converted(point, *self.captured))(h)
+
+
+def as_activation(activation: str | Elementwise) -> Activation:
+    if isinstance(activation, Activation):
+        return activation
+    name = next((name for alias, name in _ALIASES if alias is activation), activation)
+    if isinstance(name, str) and name in _NAMED:
+        return _NAMED[name]
+    if not callable(activation):
+        raise unknown_name("activation", activation, _NAMED, ", or pass a JAX function")
+    function: Elementwise = activation
+    try:
+        kinked = _has_kink(function)
+    except (jax.errors.TracerArrayConversionError, jax.errors.UnexpectedTracerError):
+        if not isinstance(function, eqx.Module | jax.tree_util.Partial):
+            function = _Closure(*jax.closure_convert(function, jnp.zeros(())))
+        # Its parameters are traced, and whether there is a kink must not depend on them.
+        leaves, rest = eqx.partition(function, eqx.is_inexact_array)
+        typical = jax.tree.map(lambda leaf: np.full(leaf.shape, 0.37, leaf.dtype), leaves)
+        kinked = _has_kink(eqx.combine(typical, rest))
+    if isinstance(function, eqx.Module | jax.tree_util.Partial) and not kinked:
+        kinked = _has_kink_nearby(function)
+    return Activation(function, "custom", kinked)
+
+
+def _has_kink_nearby(function: Elementwise) -> bool:
+    """A leak of exactly 1 hides a kink that its own derivative would meet."""
+    leaves, rest = eqx.partition(function, eqx.is_inexact_array)
+    try:
+        nearby = jax.tree.map(lambda leaf: np.asarray(leaf) * 0.9 + 0.03, leaves)
+    except jax.errors.TracerArrayConversionError:
+        return False
+    return bool(jax.tree.leaves(leaves)) and _has_kink(eqx.combine(nearby, rest))
+
+
+def _has_kink(function: Elementwise) -> bool:
+    """Whether φ′ changes, somewhere on a fine grid, by more than φ″ accounts for."""
+    grid = np.sinh(np.linspace(-4, 4, 16_000)).astype(jnp.result_type(float))
+    slope = functools.partial(_slope, function)
+    with jax.ensure_compile_time_eval():
+        h = jnp.asarray(grid)
+        try:
+            results = function(h), function(h[::2]), slope(h), _slope(slope, h)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"`activation` must be a JAX function of one array: {error}"
+            ) from error
+    values, halved, first, second = (np.asarray(result) for result in results)
+    if values.shape != grid.shape or not np.allclose(values[::2], halved, 1e-4, 1e-6, True):
+        raise ValueError("`activation` must act on each element by itself, and keep the shape")
+    if not np.isfinite([values, first])[:, np.abs(grid) < 5].all():
+        raise ValueError("`activation` and its slope must be finite between -5 and 5")
+    with np.errstate(invalid="ignore", over="ignore"):
+        allowed = 2 * np.diff(grid) * np.maximum(np.abs(second[1:]), np.abs(second[:-1]))
+        return bool((np.abs(np.diff(first)) > allowed + 1e-3 * (1 + np.abs(first[1:]))).any())

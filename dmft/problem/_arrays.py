@@ -1,0 +1,119 @@
+"""Users' values as checked arrays, and the few numerical helpers that everything shares."""
+
+import difflib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+Scalar = Float[Array, ""]
+
+
+def contract(subscripts: str, *operands: Array) -> Array:
+    """`einsum` at full precision: by default GPUs and TPUs round float32 products."""
+    return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
+
+
+def precision() -> float:
+    """The machine epsilon of JAX's default float."""
+    return float(jnp.finfo(jnp.result_type(float)).eps)
+
+
+def divide(top: Array, bottom: Array) -> Array:
+    """`top / bottom`, dividing by 1 where `bottom` is 0, with finite derivatives."""
+    return top / jnp.where(bottom == 0, 1, bottom)
+
+
+def root(value: Array) -> Array:
+    """A square root whose value and derivative are 0 at and below 0. NaN stays NaN."""
+    return jnp.where(value <= 0, 0, jnp.sqrt(jnp.where(value <= 0, 1, value)))
+
+
+def known(value: Any) -> np.ndarray | None:
+    """The value in NumPy, or None where a transformation such as `jit` hides it."""
+    for reveal in (lambda v: v, jax.lax.stop_gradient):  # the second sees through `grad`
+        try:
+            return np.asarray(reveal(value))
+        except jax.errors.TracerArrayConversionError:
+            continue
+    return None
+
+
+def real(value: Any, name: str, *, minimum: float | None = None) -> Array:
+    """`value` as a finite array of the default float, so that it is a leaf and never retraces."""
+    dtype = jnp.result_type(float)
+    if hasattr(value, "detach"):  # a torch tensor
+        value = value.detach().cpu().double().numpy()
+    try:
+        if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+            value = np.asarray(value)
+            if value.dtype.kind in "cUS" or (value.ndim == 0 and value.dtype.kind == "O"):
+                raise TypeError(f"got {value.item()!r}" if value.ndim == 0 else value.dtype)
+            with np.errstate(over="ignore"):
+                value = value.astype(dtype)
+        elif jnp.iscomplexobj(jnp.asarray(value)):
+            raise TypeError("it is complex")
+        array = jnp.asarray(value, dtype)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`{name}` must be real numbers of a regular shape ({error})") from None
+    seen = value if isinstance(value, np.ndarray) else known(array)
+    if seen is not None:
+        check_finite(seen, f"`{name}`")
+        if minimum is not None and (seen < minimum).any():
+            raise ValueError(f"`{name}` must be at least {minimum:g}, not {seen.min():g}")
+    return array
+
+
+def check_finite(values: np.ndarray, what: str) -> None:
+    bad = ~np.isfinite(values)
+    if bad.any():
+        index = tuple(int(i) for i in np.argwhere(bad)[0]) if values.ndim else ()
+        kind = "NaN" if np.isnan(values[index]) else f"a value that is infinite in {values.dtype}"
+        place = f" at index {list(index)}" if index else ""
+        raise ValueError(f"{what} holds {kind}{place}: remove or replace it")
+
+
+def scalar(value: Any, name: str, *, minimum: float | None = 0.0) -> Scalar:
+    array = real(value, name, minimum=minimum)
+    if array.ndim:
+        raise ValueError(
+            f"`{name}` must be one number, not an array of shape {array.shape}: "
+            "use `jax.vmap` to sweep it"
+        )
+    return array
+
+
+def whole(value: Any, name: str, *, minimum: int = 1) -> int:
+    """`value` as a Python integer: such settings fix shapes, and so cannot be traced."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        count = operator.index(value)
+    except TypeError:
+        raise ValueError(f"`{name}` must be a plain integer, not {value!r}") from None
+    if count < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, not {count}")
+    return count
+
+
+def unknown_name(kind: str, name: object, choices: Iterable[str], hint: str = "") -> ValueError:
+    options = sorted(choices)
+    close = difflib.get_close_matches(str(name).lower(), options, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return ValueError(f"Unknown {kind} {name!r}.{guess} Choose from {', '.join(options)}{hint}.")
+
+
+def unreachable(name: str, value: float | None, least: float) -> ValueError:
+    return ValueError(
+        f"`{name}`={value:g} is finer than {jnp.result_type(float)} can reach: use at least "
+        f"{least:.1g}, or turn on float64 with jax.config.update('jax_enable_x64', True)"
+    )
+
+
+def frozen(tree: Any) -> Any:
+    """`tree` with no gradient through its arrays."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree)

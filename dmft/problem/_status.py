@@ -1,0 +1,118 @@
+"""How a solve ended."""
+
+import enum
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from ._arrays import Scalar
+
+
+class SolveError(RuntimeError):
+    """A solve failed. The message says why, and what to change."""
+
+
+class Code(enum.IntEnum):
+    SUCCESS = 0
+    INVALID = 1
+    DIVERGED = 2
+    NOT_CONVERGED = 3
+    RANK_EXHAUSTED = 4
+    INTEGRATION_FAILED = 5
+    NOT_LAZY = 6
+
+
+_MESSAGES = {
+    Code.SUCCESS: "The solve succeeded.",
+    Code.INVALID: (
+        "A traced input is invalid: look for NaN or infinity in `x`, `y` and the settings, "
+        "a negative setting or weight, and labels outside `classes`."
+    ),
+    Code.DIVERGED: (
+        "Training diverged at step {step} of task {task} (phase {phase}). Lower `learning_rate`: "
+        "about {rate:.2g} should be stable. Large inputs act as a large rate: see "
+        "`dmft.data.normalize`."
+    ),
+    Code.NOT_CONVERGED: (
+        "The fixed-point iteration did not converge at step {step} of task {task} (phase {phase}). "
+        "Raise `max_iterations` or `tolerance`, lower `learning_rate` (about {rate:.2g} should be "
+        "stable), or use `Causal`, which needs no iteration."
+    ),
+    Code.RANK_EXHAUSTED: (
+        "The learned weights outgrew their rank at step {step} of task {task} (phase {phase}), and "
+        "under `jit` or `vmap` it cannot grow. Pass the solver a larger `rank`: solving once "
+        "outside them shows what is needed in `stats['rank']`."
+    ),
+    Code.INTEGRATION_FAILED: (
+        "Gradient flow ran out of steps in task {task} (phase {phase}). Raise `max_steps`, `rtol` "
+        "or `atol`. Large inputs make the flow stiff: see `dmft.data.normalize`."
+    ),
+    Code.NOT_LAZY: (
+        "`Exact` needs richness 0 or the linear activation. Use `Causal` or `FixedPoint` for a "
+        "nonlinear network that learns features."
+    ),
+}
+
+
+class Status(eqx.Module):
+    """`ok`, or what went wrong first and where; `step` counts from the start of `phase`."""
+
+    code: Int[Array, ""]
+    phase: Int[Array, ""]
+    task: Int[Array, ""]
+    step: Int[Array, ""]
+    stable_rate: Scalar
+
+    @property
+    def ok(self) -> Bool[Array, ""]:
+        return self.code == Code.SUCCESS
+
+    @property
+    def name(self) -> str:
+        """One of success, invalid, diverged, not_converged, rank_exhausted,
+        integration_failed and not_lazy. For a batch of solves, that of the first failure."""
+        return Code(self._first(self.code)).name.lower()
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[Code(self._first(self.code))].format(
+            step=self._first(self.step),
+            task=self._first(self.task),
+            phase=self._first(self.phase),
+            rate=self._first(self.stable_rate),
+        )
+
+    def _first(self, values: Array) -> int:
+        return np.ravel(values)[np.argmax(np.ravel(self.code) != Code.SUCCESS)].item()
+
+    def __bool__(self) -> bool:
+        return bool(np.all(self.ok))
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def success() -> Status:
+    zero = jnp.zeros((), jnp.int32)
+    return Status(zero, zero, zero, zero, jnp.zeros(()))
+
+
+def note(status: Status, code: ArrayLike, phase: ArrayLike = 0, step: ArrayLike = 0) -> Status:
+    """`status` with `code` as its failure, unless it has failed already."""
+
+    def keep(old: Array, new: ArrayLike) -> Array:
+        return jnp.where(status.ok & (code != Code.SUCCESS), new, old).astype(jnp.int32)
+
+    return Status(
+        keep(status.code, code),
+        keep(status.phase, phase),
+        status.task,
+        keep(status.step, step),
+        status.stable_rate,
+    )
+
+
+def code_if(failed: ArrayLike, code: Code) -> Int[Array, ""]:
+    return jnp.where(failed, int(code), int(Code.SUCCESS)).astype(jnp.int32)

@@ -1,0 +1,74 @@
+"""Memory estimates, so that a problem that cannot fit is refused before any work."""
+
+import os
+import pathlib
+
+import jax
+import jax.numpy as jnp
+
+from ..problem._problem import Problem
+from ._inputs import carries_fields
+from ._record import Record, Timeline
+
+
+def float_bytes() -> int:
+    return jnp.result_type(float).itemsize
+
+
+def at_once(replicas: int) -> int:
+    return 1 if jax.default_backend() == "cpu" else replicas
+
+
+def inspected_fields(problem: Problem, record: Record) -> int:
+    """Arrays over neurons that recording kernels or samples needs."""
+    inspects = record.kernels or record.samples
+    return problem.network.depth * problem.trained * (2 + problem.num_outputs) if inspects else 0
+
+
+def population_bytes(
+    problem: Problem, record: Record, samples: int, replicas: int, rank: int
+) -> float:
+    depth, inputs = problem.network.depth, problem.x.shape[1]
+    batch = max(problem.members.shape[1], min(len(problem.x), 256))
+    carried = problem.trained if carries_fields(problem) else inputs
+    rows = 2 * inputs + 3 * carried + 5 * depth * batch + 4 * (depth - 1) * rank
+    rows += inspected_fields(problem, record)
+    return float_bytes() * (at_once(replicas) * samples * rows + 3 * problem.x.size)
+
+
+def record_bytes(problem: Problem, record: Record, timeline: Timeline, replicas: int) -> float:
+    depth, trained, outputs = problem.network.depth, problem.trained, problem.num_outputs
+    values = 3 * problem.y.size + depth * trained * (1 + outputs) * record.samples
+    if record.kernels:
+        values += trained**2 * (depth + (depth + 1) * (outputs**2 if record.per_output else 1))
+    return float_bytes() * values * timeline.size * (replicas + 1)
+
+
+def available_bytes() -> float:
+    limits = [(jax.devices()[0].memory_stats() or {}).get("bytes_limit")]
+    if limits[0] is None:
+        if hasattr(os, "sysconf"):
+            limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        container = pathlib.Path("/sys/fs/cgroup/memory.max")
+        if container.exists() and container.read_text().strip().isdigit():
+            limits.append(int(container.read_text()))
+    return min((limit for limit in limits if limit), default=float("inf"))
+
+
+def readable(size: float) -> str:
+    for unit, step in (("TB", 1e12), ("GB", 1e9)):
+        if size >= step:
+            return f"{size / step:,.1f} {unit}"
+    return f"{size / 1e6:.0f} MB"
+
+
+def refuse_if_too_large(working: float, records: float, advice: str) -> None:
+    available = available_bytes()
+    if working + records <= available:
+        return
+    if records > working:
+        advice = "Record less: fewer times with `Record(per_phase=1)`, or no kernels or samples."
+    raise MemoryError(
+        f"This solve needs about {readable(working + records)} of memory, and the device has "
+        f"{readable(available)}. {advice}"
+    )

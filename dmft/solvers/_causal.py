@@ -1,0 +1,108 @@
+"""The saddle point solved in time order."""
+
+import dataclasses
+import math
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ..equations._saddle_point import SaddlePoint
+from ..problem._arrays import whole
+from ..problem._problem import Problem
+from ..problem._training import GradientDescent, tolerance
+from ._budget import population_bytes
+from ._control import corrected, initial_ntk
+from ._driver import drive
+from ._inputs import draw_ends
+from ._model import Run, Solver, over_replicas
+from ._population import Population
+from ._record import Record, Timeline
+from ._sampling import circulant, principal_directions
+
+DEFAULT_SAMPLES, DEFAULT_REPLICAS = 2048, 16
+
+
+class Causal(Solver):
+    """The infinite-width limit in one pass: the equations look only backwards in time, so solving
+    them in that order needs no iteration. The fastest solver, and the default.
+
+    Args:
+        samples: neurons in each layer of each population. Powers of 2 are the most accurate.
+        replicas: independent populations, whose scatter gives the error bars.
+        rank: at depth, room for so many directions in each layer's learned weights. By default
+            it is guessed from the problem's size, and outside `jit` and `vmap` it grows as
+            needed. From half of `samples` on, the learned weights are dense matrices.
+        rank_tolerance: the remainder of a feature vector, relative to its size, that is left out.
+        equations: a `SaddlePoint`, to solve a variant of the equations.
+    """
+
+    samples: int = eqx.field(static=True)
+    replicas: int = eqx.field(static=True)
+    rank: int | None = eqx.field(static=True)
+    rank_tolerance: float = eqx.field(static=True)
+    equations: SaddlePoint
+
+    def __init__(
+        self,
+        *,
+        samples: int = DEFAULT_SAMPLES,
+        replicas: int = DEFAULT_REPLICAS,
+        rank: int | None = None,
+        rank_tolerance: float = 0.05,
+        equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
+    ):
+        self.samples = whole(samples, "samples")
+        self.replicas = whole(replicas, "replicas")
+        self.rank = None if rank is None else whole(rank, "rank")
+        self.rank_tolerance = tolerance(rank_tolerance, "rank_tolerance")
+        self.equations = as_equations(equations)
+
+    def _capacity(self, problem: Problem) -> int | None:
+        """The rows of each basis, or None for dense matrices."""
+        rank = self.rank
+        if rank is None:
+            rank = 16 * math.ceil(2 + problem.trained * math.sqrt(problem.num_outputs) / 2)
+            if isinstance(problem.training, GradientDescent):
+                rank = min(rank, max(1, problem.members.shape[1] * sum(problem.steps)))
+        return None if 2 * rank >= self.samples else rank
+
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        if record.samples > self.samples:
+            raise ValueError(f"`Record(samples={record.samples})` exceeds the solver's `samples`")
+        return super()._check(problem, record)
+
+    def _enlarged(self, problem: Problem) -> "Causal | None":
+        rank = self._capacity(problem)
+        return None if rank is None else dataclasses.replace(self, rank=2 * rank)
+
+    def _bytes(self, problem: Problem, record: Record) -> float:
+        rank = self._capacity(problem) or self.samples
+        return population_bytes(problem, record, self.samples, self.replicas, rank)
+
+    def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
+        directions = principal_directions(problem.x[: problem.trained])
+        hidden = problem.network.depth - 1
+
+        def replica(key: PRNGKeyArray) -> tuple[Run, jax.Array | None]:
+            keys = jax.random.split(jax.random.fold_in(key, 1), hidden)
+            population = Population(
+                problem,
+                self.equations,
+                draw_ends(problem, directions, self.samples, key),
+                tuple(circulant(key, self.samples) for key in keys),
+                self._capacity(problem),
+                self.rank_tolerance,
+            )
+            run, state = drive(population, problem, record, timeline)
+            run.stats.update(population.stats(state))
+            return run, initial_ntk(population)
+
+        return corrected(*over_replicas(replica, key, self.replicas), problem, timeline)
+
+
+def as_equations(equations: SaddlePoint | type[SaddlePoint]) -> SaddlePoint:
+    instance = equations() if isinstance(equations, type) else equations
+    if not isinstance(instance, SaddlePoint):
+        raise TypeError(f"`equations` must be a dmft.SaddlePoint, not {type(instance).__name__}")
+    return instance

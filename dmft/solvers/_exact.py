@@ -1,0 +1,79 @@
+"""The two limits that need no sampling."""
+
+import math
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from ..equations._lazy import initial_kernels
+from ..problem._arrays import whole
+from ..problem._problem import Problem
+from ..problem._status import Code, code_if
+from ._budget import float_bytes, population_bytes
+from ._driver import drive
+from ._kernel_machine import KernelMachine
+from ._linear import coordinates, linear_population
+from ._model import Run, Solver
+from ._record import Record, Timeline
+
+_FLOW_TOLERANCE = 1e-6
+
+
+class Exact(Solver):
+    """The infinite-width limit with no sampling, at any depth: any activation at richness 0, or
+    the linear activation at any richness. Its error bars are 0.
+
+    Args:
+        rank: for deep linear networks, room for so many directions in each layer. By default it
+            is guessed from the problem's size, and outside `jit` and `vmap` it grows as needed.
+    """
+
+    rank: int | None = eqx.field(static=True)
+    _exact: ClassVar[bool] = True
+
+    def __init__(self, *, rank: int | None = None):
+        self.rank = None if rank is None else whole(rank, "rank")
+
+    def _capacity(self, problem: Problem) -> int:
+        moving = 16 * problem.network.depth * math.ceil(problem.num_outputs**0.5)
+        return self.rank or min(problem.trained, problem.x.shape[1] + 1) + moving
+
+    def _enlarged(self, problem: Problem) -> "Exact":
+        return Exact(rank=2 * self._capacity(problem))
+
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        if record.samples:
+            raise ValueError("Exact has no neurons to sample: use Causal for `Record(samples=)`")
+        return super()._check(problem, record)
+
+    def _bytes(self, problem: Problem, record: Record) -> float:
+        if _linear(problem):
+            rank = self._capacity(problem)
+            return population_bytes(problem, record, coordinates(problem, rank), 1, rank)
+        return float_bytes() * 4 * len(problem.x) * problem.trained
+
+    def _advice(self, problem: Problem, record: Record) -> str:
+        return "Use fewer examples, or Causal, whose memory is linear in them."
+
+    def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
+        if _linear(problem):
+            population = linear_population(problem, self._capacity(problem))
+            run, state = drive(population, problem, record, timeline, _FLOW_TOLERANCE)
+            run.stats.update(population.stats(state))
+        else:
+            kernels = initial_kernels(problem.network, problem.x, problem.x[: problem.trained])
+            machine = KernelMachine(
+                kernels.ntk,
+                jnp.zeros((problem.trained, problem.num_outputs)),
+                jax.tree.map(lambda k: k[..., : problem.trained, :], kernels),
+                code_if(problem.network.richness != 0, Code.NOT_LAZY),
+            )
+            run = drive(machine, problem, record, timeline, _FLOW_TOLERANCE)[0]
+        return jax.tree.map(lambda x: x[None], run)
+
+
+def _linear(problem: Problem) -> bool:
+    return problem.network.activation.name == "linear"

@@ -1,0 +1,164 @@
+"""The saddle point solved by iterating its equations."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ..equations._order_parameters import OrderParameters, Window
+from ..equations._saddle_point import SaddlePoint
+from ..problem._arrays import precision, unreachable, whole
+from ..problem._networks import MLP
+from ..problem._problem import Problem, assemble, check
+from ..problem._tasks import Task
+from ..problem._training import GradientDescent
+from ..problem._training import tolerance as as_tolerance
+from ._budget import at_once, float_bytes, population_bytes, refuse_if_too_large
+from ._causal import DEFAULT_REPLICAS, DEFAULT_SAMPLES, as_equations
+from ._control import corrected, initial_ntk
+from ._driver import drive
+from ._inputs import draw_ends
+from ._iteration import Iteration
+from ._model import Run, Solver, as_key, over_replicas
+from ._population import Population
+from ._record import Record, Timeline
+from ._sampling import principal_directions
+from ._whole_run import SMOOTHING, lazy_guess, solve_whole_run, whole_window
+from ._windows import Windowed
+
+
+class FixedPoint(Solver):
+    """The infinite-width limit as the papers find it: run the neurons under a guess of the order
+    parameters, average them into a new guess, and repeat. `Causal` gives the same answer sooner;
+    choose this one to study the equations, or for two-time kernels and responses.
+
+    At depth it stores kernels of (examples × steps)² entries, so it suits small problems only.
+
+    Args:
+        samples, replicas: as for `Causal`. With one hidden layer, a key gives both the same draws.
+        tolerance: the residual at which to stop. By default 1e-4, or 1e-3 at depth.
+        max_iterations: for each window.
+        window: the steps that are solved together at first. By default 20, or all of them where
+            there are two-time kernels.
+        adapt: whether a window shrinks when its residual grows, and lengthens when it is easy.
+        equations: a `SaddlePoint`, to solve a variant of the equations.
+    """
+
+    samples: int = eqx.field(static=True)
+    replicas: int = eqx.field(static=True)
+    tolerance: float | None = eqx.field(static=True)
+    max_iterations: int = eqx.field(static=True)
+    window: int | None = eqx.field(static=True)
+    adapt: bool = eqx.field(static=True)
+    equations: SaddlePoint
+
+    def __init__(
+        self,
+        *,
+        samples: int = DEFAULT_SAMPLES,
+        replicas: int = DEFAULT_REPLICAS,
+        tolerance: float | None = None,
+        max_iterations: int = 40,
+        window: int | None = None,
+        adapt: bool = True,
+        equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
+    ):
+        self.samples = whole(samples, "samples")
+        self.replicas = whole(replicas, "replicas")
+        self.tolerance = None if tolerance is None else as_tolerance(tolerance, "tolerance")
+        self.max_iterations = whole(max_iterations, "max_iterations")
+        self.window = None if window is None else whole(window, "window")
+        self.adapt = bool(adapt)
+        self.equations = as_equations(equations)
+
+    def prepare(
+        self,
+        network: MLP,
+        tasks: Task | Sequence[Task],
+        training: GradientDescent,
+        *,
+        key: PRNGKeyArray | int | None = None,
+    ) -> tuple[OrderParameters, Window]:
+        """The lazy guess and one draw of the neurons, for calling the equations by hand:
+
+        order, window = FixedPoint().prepare(network, tasks, training)
+        order = SaddlePoint()(order, window)
+        """
+        problem = assemble(network, check(network, tasks, training), training)
+        record = Record(two_time=True)
+        self._check(problem, record)
+        refuse_if_too_large(self._bytes(problem, record), 0, self._advice(problem, record))
+        key = jax.random.fold_in(as_key(key), 0)
+        directions = principal_directions(problem.x[: problem.trained])
+        window = whole_window(problem, draw_ends(problem, directions, self.samples, key), key)
+        return lazy_guess(self.equations, window), window
+
+    def _rule(self, problem: Problem, record: Record) -> Iteration:
+        tolerance = self.tolerance or (1e-4 if problem.network.depth == 1 else 1e-3)
+        whole_run = max(1, sum(problem.steps))
+        if _two_time(problem, record):
+            window, longest = self.window or whole_run, whole_run
+        else:
+            window = self.window or 20
+            longest = min(max(window, 64 * self.adapt), max(1, *problem.steps))
+        return Iteration(tolerance, self.max_iterations, window, longest, self.adapt)
+
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        if not isinstance(problem.training, GradientDescent):
+            raise ValueError(
+                "FixedPoint iterates on a grid of steps, so it cannot take GradientFlow: "
+                "use Causal, or GradientDescent with a small learning rate"
+            )
+        deep = problem.network.depth > 1
+        least = precision() * (200 if deep else 8)
+        if self.tolerance is not None and self.tolerance < least:
+            raise unreachable("tolerance", self.tolerance, least)
+        if record.samples > self.samples:
+            raise ValueError(f"`Record(samples={record.samples})` exceeds the solver's `samples`")
+        if deep and problem.network.activation.kinked:
+            return (
+                "Responses need a second derivative, so FixedPoint solves a smoothed "
+                f"{problem.network.activation.name} activation at depth, over {SMOOTHING:.0%} of "
+                "the initial RMS field. Causal takes the kink as it is.",
+            )
+        return ()
+
+    def _bytes(self, problem: Problem, record: Record) -> float:
+        if not _two_time(problem, record):
+            return 2 * population_bytes(problem, record, self.samples, self.replicas, 0)
+        depth, outputs = problem.network.depth, problem.num_outputs
+        points = len(problem.x) * (sum(problem.steps) + 1)
+        kernels = (points * (1 + outputs)) ** 2
+        working = 6 * (depth - 1) * kernels + 7 * depth * points * (1 + outputs) * self.samples
+        recorded = 2 * record.two_time * (self.replicas + 1) * depth * kernels
+        return float_bytes() * (at_once(self.replicas) * working + recorded)
+
+    def _advice(self, problem: Problem, record: Record) -> str:
+        if not _two_time(problem, record):
+            return super()._advice(problem, record)
+        return (
+            f"FixedPoint keeps two-time kernels for {len(problem.x):,} examples × "
+            f"{sum(problem.steps):,} steps. Use Causal, which needs none, or fewer of either."
+        )
+
+    def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
+        directions = principal_directions(problem.x[: problem.trained])
+        rule = self._rule(problem, record)
+
+        def replica(key: PRNGKeyArray) -> tuple[Run, jax.Array | None]:
+            ends = draw_ends(problem, directions, self.samples, key)
+            population = Population(problem, self.equations, ends)
+            if _two_time(problem, record):
+                window = whole_window(problem, ends, key)
+                run = solve_whole_run(self.equations, window, rule, problem, record, timeline)
+            else:
+                run, state = drive(Windowed(population, rule), problem, record, timeline)
+                run.stats.update(state.memory.progress.stats)
+            return run, initial_ntk(population) if problem.network.depth == 1 else None
+
+        return corrected(*over_replicas(replica, key, self.replicas), problem, timeline)
+
+
+def _two_time(problem: Problem, record: Record) -> bool:
+    return problem.network.depth > 1 or record.two_time

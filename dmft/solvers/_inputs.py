@@ -1,0 +1,101 @@
+"""The two ends of a population: its first layer on every example, its biases and its readout."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from ..equations._couplings import Field, InputCoupling
+from ..equations._dynamics import Parameters
+from ..problem._arrays import contract
+from ..problem._problem import Problem
+from ._sampling import SOBOL_DIMENSIONS, even_normal, normal
+
+Indices = Int[Array, " example"]
+
+
+def carries_fields(problem: Problem) -> bool:
+    """Whether a neuron's state is smaller as a field on each example than as weights."""
+    return problem.trained <= problem.x.shape[1] + 1
+
+
+class Ends(eqx.Module):
+    """The first bias is one more input, and `x` holds the scales, so that h¹ = x W.
+
+    With a `kernel` x xᵀ, neurons carry fields; without one, weights.
+    """
+
+    x: Float[Array, "example input"]
+    kernel: Float[Array, "example trained"] | None
+    weights: Float[Array, "input sample"] | None
+    fields: Float[Array, "example sample"] | None  # x W, in place of W where it is no larger
+    biases: tuple[Float[Array, " sample"], ...]
+    readout: Float[Array, "output sample"]
+
+    @property
+    def samples(self) -> int:
+        return self.readout.shape[1]
+
+    def unlearned(self, rank: int) -> Parameters:
+        carried = (self.x if self.kernel is None else self.kernel).shape[1]
+        return Parameters(
+            input=jnp.zeros((carried, self.samples)),
+            hidden=(jnp.zeros((rank, self.samples)),) * len(self.biases),
+            biases=(jnp.zeros(self.samples),) * len(self.biases),
+            readout=jnp.zeros_like(self.readout),
+            output_bias=jnp.zeros(len(self.readout)),
+        )
+
+    def initial(self, indices: Indices) -> Field:
+        if self.weights is None:
+            assert self.fields is not None
+            return self.fields[indices]
+        return contract("id,ds->is", self.x[indices], self.weights)
+
+    def coupling(self, indices: Indices) -> InputCoupling:
+        if self.kernel is None:
+            return InputCoupling(self.x[indices], self.x[indices])
+        return InputCoupling(self.kernel[indices], jax.nn.one_hot(indices, self.kernel.shape[1]))
+
+    def focused(self, indices: Indices, learned: Float[Array, "trained sample"]) -> InputCoupling:
+        """The coupling for steps that change only the batch's own rows, from 0."""
+        rows = self.coupling(indices)
+        return InputCoupling(rows.left[:, indices], None, rows.forward(learned))
+
+
+def ends(problem: Problem, weights: Array, biases: Array, readout: Array) -> Ends:
+    """From unit-variance `weights` [input, sample], `biases` [layer, sample] and `readout`."""
+    network = problem.network
+    examples, inputs = problem.x.shape
+    constant = jnp.full((examples, 1), network.bias_scale)
+    x = jnp.concatenate([network.weight_scale * inputs**-0.5 * problem.x, constant], axis=1)
+    biases = network.bias_init * biases
+    weights = jnp.concatenate([network.weight_init * weights, biases[:1]])
+    kernel = contract("id,jd->ij", x, x[: problem.trained]) if carries_fields(problem) else None
+    first = (None, contract("id,ds->is", x, weights)) if examples <= 2 * inputs else (weights, None)
+    return Ends(x, kernel, *first, tuple(biases[1:]), network.readout_init * readout)
+
+
+def draw_ends(
+    problem: Problem, directions: Float[Array, "direction input"], samples: int, key: PRNGKeyArray
+) -> Ends:
+    """Even noise goes to the readout, the first bias and the inputs' `directions`, in that order.
+
+    Plain noise fills the other directions, so that the draw is right for any x near this one.
+    """
+    even_key, weight_key, bias_key, readout_key = jax.random.split(key, 4)
+    outputs = min(problem.num_outputs, SOBOL_DIMENSIONS)
+    even = even_normal(even_key, outputs + 1 + len(directions), samples)
+    readout, bias, along = jnp.split(even, [outputs, outputs + 1])
+    inputs = problem.x.shape[1]
+    if len(directions) < inputs:
+        plain = normal(weight_key, inputs, samples)
+        along -= contract("kd,ds->ks", directions, plain)
+        weights = plain + contract("kd,ks->ds", directions, along)
+    else:
+        weights = contract("kd,ks->ds", directions, along)
+    biases = jnp.concatenate([bias, normal(bias_key, problem.network.depth - 1, samples)])
+    readout = jnp.concatenate(
+        [readout, normal(readout_key, problem.num_outputs - outputs, samples)]
+    )
+    return ends(problem, weights, biases, readout)

@@ -1,0 +1,124 @@
+"""From what each replica observed to a Solution."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..equations._lazy import initial_diagonal
+from ..problem._arrays import Scalar, divide, frozen, root
+from ..problem._losses import correct
+from ..problem._problem import SPLITS, Problem, is_valid
+from ..problem._status import Code, Status
+from ._estimate import leave_one_out
+from ._model import Run, Solver
+from ._record import Timeline
+from ._solution import Solution
+
+
+def scores(problem: Problem, outputs: Float[Array, "*lead example output"]) -> dict[str, Array]:
+    """Each split's mean loss and accuracy, [..., task]."""
+    y, heads = jnp.broadcast_to(problem.y, outputs.shape), problem.heads
+    heads = jnp.broadcast_to(heads, outputs.shape)
+    levels = jnp.sort(jnp.sum(jnp.where(problem.heads, problem.y, 0), axis=1))
+    each = {
+        "loss": problem.training.loss(outputs, y, heads),
+        "accuracy": correct(outputs, y, heads, jax.lax.stop_gradient(levels)),
+    }
+    found = {}
+    for split, sizes in zip(SPLITS, problem.sizes, strict=True):
+        for name, values in each.items() if sum(sizes) else ():
+            tasks = jnp.split(values[..., problem.rows(split)], np.cumsum(sizes)[:-1], axis=-1)
+            found[_named(split, name)] = jnp.stack([task.mean(axis=-1) for task in tasks], axis=-1)
+    return found
+
+
+def _named(split: str, name: str) -> str:
+    return name if split == "train" else f"{split}_{name}"
+
+
+def measure(
+    run: Run, problem: Problem, solver: Solver, timeline: Timeline, notes: tuple[str, ...]
+) -> Solution:
+    seen = run.observations
+    count = len(seen.outputs)
+    replicas: dict[str, Any] = {
+        _named(split, "outputs"): seen.outputs[..., problem.rows(split), :]
+        for split, sizes in zip(SPLITS, problem.sizes, strict=True)
+        if sum(sizes)
+    }
+    if seen.kernels is not None:
+        kernels = seen.kernels
+        replicas |= dict(
+            feature_kernel=kernels.feature, gradient_kernel=kernels.gradient, ntk=kernels.ntk
+        )
+    if run.two_time is not None:
+        replicas["two_time"] = run.two_time
+
+    left_out = {}
+    if solver._pooled and count > 1:
+        mean = seen.outputs.mean(axis=0, keepdims=True)
+        found = scores(problem, jnp.concatenate([seen.outputs, leave_one_out(seen.outputs), mean]))
+        values = jax.tree.map(lambda x: x.mean(axis=0), replicas)
+        for name, stack in found.items():
+            replicas[name], left_out[name], values[name] = stack[:count], stack[count:-1], stack[-1]
+    else:
+        replicas |= scores(problem, seen.outputs)
+        values = jax.tree.map(lambda x: x.mean(axis=0), replicas)
+    if seen.preactivations is not None:
+        replicas |= dict(preactivations=seen.preactivations, gradients=seen.gradients)
+
+    return Solution(
+        steps=jnp.asarray(timeline.steps),
+        times=_times(problem, timeline),
+        task_weights=problem.task_weights,
+        status=_first_failure(run.status, problem),
+        stats=jax.lax.stop_gradient(run.stats),
+        _values=values,
+        _replicas=replicas,
+        _left_out=left_out,
+        phase_ends=timeline.phase_ends,
+        task_sizes=problem.sizes[0],
+        num_replicas=count,
+        notes=notes,
+        _exact=solver._exact,
+    )
+
+
+def _times(problem: Problem, timeline: Timeline) -> Float[Array, " time"]:
+    phases, marks = timeline.records
+    if timeline.flow:
+        lengths = problem.durations
+        within = lengths[phases] * marks
+    else:
+        rates = problem.rates()
+        lengths = rates.elapsed(jnp.arange(problem.num_phases), jnp.array(problem.steps))
+        within = rates.elapsed(jnp.asarray(phases), jnp.asarray(marks))
+    return jnp.concatenate([jnp.zeros(1), jnp.cumsum(lengths)])[phases] + within
+
+
+def _first_failure(statuses: Status, problem: Problem) -> Status:
+    first = jax.tree.map(lambda x: x[jnp.argmin(statuses.ok)], statuses)
+    problem = frozen(problem)
+    return Status(
+        code=jnp.where(is_valid(problem), first.code, int(Code.INVALID)),
+        phase=first.phase,
+        task=jnp.argmax(problem.task_weights[first.phase]).astype(jnp.int32),
+        step=first.step,
+        stable_rate=_stable_rate(problem),
+    )
+
+
+def _stable_rate(problem: Problem) -> Scalar:
+    """Descent is stable below 2 / λ_max of the weighted NTK, and its trace bounds λ_max.
+
+    To fit targets y, a rich network's kernel grows by about (γ y / √trace)^(2L / (L + 1)).
+    """
+    network = problem.network
+    diagonal = initial_diagonal(network, problem.x[: problem.trained])
+    trace = jnp.max(jnp.sum(problem.member_weights * diagonal[problem.members], axis=1))
+    reach = divide(network.richness * jnp.max(jnp.abs(problem.y)), root(trace))
+    growth = (1 + reach) ** (2 * network.depth / (network.depth + 1))
+    return divide(jnp.array(0.5), trace * growth)

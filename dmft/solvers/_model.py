@@ -1,0 +1,129 @@
+"""What the driver needs of anything that it trains, and what `solve` needs of a solver."""
+
+import abc
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from ..equations._dynamics import Outputs
+from ..equations._kernels import Kernels
+from ..equations._loops import moved
+from ..problem._arrays import Scalar
+from ..problem._problem import Batch, Problem
+from ..problem._status import Status
+from ._record import Record, Timeline
+
+
+class State(eqx.Module):
+    """`parameters` follow the velocity. `memory` is whatever else a model carries along."""
+
+    parameters: Any
+    memory: Any = None
+
+
+class Clock(eqx.Module):
+    phase: Int[Array, ""]
+    step: Int[Array, ""]  # within the phase
+
+
+class Observation(eqx.Module):
+    outputs: Float[Array, "example output"]
+    kernels: Kernels | None = None
+    preactivations: Float[Array, "layer example sample"] | None = None
+    gradients: Float[Array, "layer example output sample"] | None = None
+    code: Int[Array, ""] | None = None  # a failure that showed only now; it is not recorded
+
+
+class Stage(eqx.Module):
+    """A model set up for one batch."""
+
+    @abc.abstractmethod
+    def velocity(self, state: State) -> tuple[Any, Outputs]:
+        """The parameters' rate of change, and the outputs on the batch."""
+
+    def step(self, state: State, rate: Scalar, clock: Clock) -> tuple[State, Outputs]:
+        velocity, outputs = self.velocity(state)
+        return State(moved(state.parameters, velocity, rate), state.memory), outputs
+
+    def leave(self, state: State) -> State:
+        """Undo what `Model.enter` did to the state's form."""
+        return state
+
+
+class Model(eqx.Module):
+    @abc.abstractmethod
+    def start(self) -> State: ...
+
+    @abc.abstractmethod
+    def enter(self, state: State, batch: Batch) -> tuple[Stage, State]: ...
+
+    @abc.abstractmethod
+    def observe(self, state: State, record: Record) -> Observation: ...
+
+    def failure(self, state: State) -> Int[Array, ""]:
+        """A status code for a failure of the method itself."""
+        return jnp.zeros((), jnp.int32)
+
+
+class Run(eqx.Module):
+    """Observations [time, ...], with a leading replica axis once a solver returns them."""
+
+    observations: Observation
+    status: Status
+    stats: dict[str, Array]
+    two_time: Any = None
+
+
+class Solver(eqx.Module):
+    """A way to solve a problem. Its subclasses are FixedPoint, Causal, Exact and FiniteWidth."""
+
+    # Whether replicas estimate one limit, so that a loss is that of their mean outputs.
+    _pooled: ClassVar[bool] = True
+    _exact: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
+        """Train every replica."""
+
+    @abc.abstractmethod
+    def _bytes(self, problem: Problem, record: Record) -> float:
+        """The working memory, records aside. Arrays in `problem` are only shapes here."""
+
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        """Refuse what this solver cannot do, and return what the user should be told."""
+        if record.two_time:
+            raise ValueError("Only FixedPoint has two-time kernels: pass it as the solver")
+        return ()
+
+    def _advice(self, problem: Problem, record: Record) -> str:
+        """What to change when the working memory does not fit."""
+        return "Use fewer `samples` and more `replicas`, or fewer examples in each phase."
+
+    def _enlarged(self, problem: Problem) -> "Solver | None":
+        """The solver to try after this one has run out of rank."""
+        return None
+
+
+def over_replicas(run: Any, key: PRNGKeyArray, replicas: int) -> Any:
+    """A CPU is fastest with one population in cache at a time; an accelerator wants them all."""
+    keys = jax.vmap(lambda number: jax.random.fold_in(key, number))(jnp.arange(replicas))
+    return jax.lax.map(run, keys) if jax.default_backend() == "cpu" else jax.vmap(run)(keys)
+
+
+def in_blocks(evaluate: Any, examples: int, block: int = 256) -> Array:
+    """`evaluate(indices)` for all examples, a block at a time, so that memory does not follow them."""
+    blocks = -(-examples // block)
+    if blocks == 1:
+        return evaluate(jnp.arange(examples))
+    size = -(-examples // blocks)
+    indices = jnp.minimum(jnp.arange(blocks * size), examples - 1).reshape(blocks, size)
+    results = jax.lax.map(jax.checkpoint(evaluate), indices)
+    return results.reshape(blocks * size, *results.shape[2:])[:examples]
+
+
+def as_key(key: PRNGKeyArray | int | None) -> PRNGKeyArray:
+    return jax.random.key(key or 0) if key is None or isinstance(key, int | np.integer) else key

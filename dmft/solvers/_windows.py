@@ -1,0 +1,137 @@
+"""FixedPoint at one hidden layer, where the outputs are the only unknown: a window at a time."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ..equations._dynamics import Neurons, Outputs, Parameters, forward
+from ..equations._kernels import sample_kernels
+from ..equations._loops import select
+from ..equations._order_parameters import OrderParameters, Window
+from ..equations._saddle_point import distance, precondition
+from ..problem._arrays import Scalar, frozen
+from ..problem._problem import Batch
+from ..problem._status import Code, code_if
+from ._iteration import Iteration, Progress, converge
+from ._kernel_machine import apply_kernel
+from ._model import Clock, Model, Observation, Stage, State
+from ._population import Population, PopulationStage
+from ._record import Record
+
+# Past so many examples × outputs, the NTK is applied through the neurons and never formed.
+_LARGEST_KERNEL = 512
+
+
+class _Ahead(eqx.Module):
+    """The converged outputs of the current window, of which `used` steps have been taken."""
+
+    outputs: Float[Array, "time example output"]
+    length: Int[Array, ""]
+    used: Int[Array, ""]
+    progress: Progress
+
+
+class Windowed(Model):
+    """A population that reacts to the outputs which the iteration found ahead of it."""
+
+    population: Population
+    rule: Iteration
+
+    def start(self) -> State:
+        problem = self.population.problem
+        outputs = jnp.zeros((self.rule.max_window, problem.members.shape[1], problem.num_outputs))
+        ahead = _Ahead(outputs, jnp.int32(0), jnp.int32(0), Progress.start(self.rule))
+        return State(self.population.start().parameters, ahead)
+
+    def enter(self, state: State, batch: Batch) -> tuple[Stage, State]:
+        stage, entered = self.population.enter(State(state.parameters, ()), batch)
+        return _WindowedStage(stage, self.rule), State(entered.parameters, state.memory)
+
+    def observe(self, state: State, record: Record) -> Observation:
+        return self.population.observe(State(state.parameters, ()), record)
+
+    def failure(self, state: State) -> Int[Array, ""]:
+        return code_if(state.memory.progress.failed, Code.NOT_CONVERGED)
+
+
+class _WindowedStage(Stage):
+    stage: PopulationStage
+    rule: Iteration
+
+    def velocity(self, state: State) -> tuple[Parameters, Outputs]:
+        return self.stage.velocity(State(state.parameters, ()))
+
+    def leave(self, state: State) -> State:
+        return self.stage.leave(state)
+
+    def step(self, state: State, rate: Scalar, clock: Clock) -> tuple[State, Outputs]:
+        stage, parameters = frozen((self.stage, state.parameters))
+        ahead = jax.lax.while_loop(
+            lambda ahead: (ahead.used >= ahead.length) & ~ahead.progress.failed,
+            lambda ahead: _solve_window(stage, parameters, clock, ahead.progress, self.rule),
+            frozen(state.memory),
+        )
+
+        def converged(outputs: Outputs) -> Outputs:
+            # The value is the fixed point's and the tangent is the population's. That is implicit
+            # differentiation: its linear system is triangular in time, and this pass solves it.
+            tangent = outputs - jax.lax.stop_gradient(outputs)
+            return jnp.where(ahead.progress.failed, outputs, ahead.outputs[ahead.used] + tangent)
+
+        stepped, outputs = self.stage.step(State(state.parameters, ()), rate, clock, converged)
+        ahead = eqx.tree_at(lambda ahead: ahead.used, ahead, ahead.used + 1)
+        return State(stepped.parameters, ahead), outputs
+
+
+def _solve_window(
+    stage: PopulationStage,
+    parameters: Parameters,
+    clock: Clock,
+    progress: Progress,
+    rule: Iteration,
+) -> _Ahead:
+    problem, equations = stage.population.problem, stage.population.equations
+    remaining = jnp.array(problem.steps)[clock.phase] - clock.step
+    length = jnp.clip(remaining, 1, progress.size).astype(jnp.int32)
+    times = jnp.arange(rule.max_window)
+    weights = jnp.broadcast_to(stage.batch.weights, (len(times), len(stage.batch.weights)))
+    rates = problem.rates().at(clock.phase, clock.step + times)
+    window = Window(
+        stage.wiring, parameters, stage.batch, weights, rates, length, problem.target_scale
+    )
+    neurons = forward(stage.wiring, parameters)
+    ntk = _tangent_kernel(stage, neurons)
+
+    def update(outputs: Array) -> tuple[Array, Scalar]:
+        order = OrderParameters(outputs)
+        new = equations(order, window)
+        signals = equations._signals(outputs, window)
+        return precondition(equations, window, new.outputs, signals, ntk), distance(
+            order, new, window
+        )
+
+    # With no signal the outputs would stay as they are, so this guess is the lazy extrapolation.
+    still = jnp.broadcast_to(neurons.outputs(), (len(times), *stage.batch.targets.shape))
+    guess = precondition(equations, window, still, jnp.zeros_like(still), ntk)
+    attempt = converge(update, guess, rule, hasty=rule.adapt & (length > 1))
+    solved = select(attempt.converged, length, jnp.int32(0))
+    return _Ahead(attempt.value, solved, jnp.int32(0), progress.after(attempt, length, rule))
+
+
+def _tangent_kernel(stage: PopulationStage, neurons: Neurons) -> Any:
+    """The NTK as the window opens, as a function of (time, signal)."""
+    problem, equations = stage.population.problem, stage.population.equations
+    if stage.batch.targets.size <= _LARGEST_KERNEL:
+        x, features = problem.x[stage.batch.indices], [neurons.layers[0].features]
+        ntk = sample_kernels(problem.network, x, features, neurons.gradients(), per_output=True).ntk
+        return lambda _, signal: apply_kernel(ntk, signal)
+
+    _, push = jax.linearize(lambda p: forward(stage.wiring, p).outputs(), neurons.parameters)
+    _, pull = jax.linearize(
+        lambda signal: equations.velocity(neurons, signal, neurons.gradients(signal)),
+        jnp.zeros_like(stage.batch.targets),
+    )
+    return lambda _, signal: push(pull(signal))
