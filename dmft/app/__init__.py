@@ -1,0 +1,5 @@
+"""The command line."""
+
+from ._cli import main
+
+__all__ = ["main"]

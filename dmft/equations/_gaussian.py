@@ -45,12 +45,12 @@ def _rectifier(leak: float, a: Array, b: Array, c: Array) -> Moments:
 
 
 def _erf(a: Array, b: Array, c: Array) -> Array:
-    gap = 1 + 2 * (a + b) + 4 * jnp.abs(a * b - c * c)
+    gap = 1 + 2 * (a + b) + 4 * (a * b - c * c)
     return 2 / np.pi * jnp.arctan2(2 * c, jnp.sqrt(gap))
 
 
 def _gelu(a: Array, b: Array, c: Array) -> Array:
-    gap = 1 + a + b + jnp.abs(a * b - c * c)
+    gap = 1 + a + b + (a * b - c * c)
     curved = (c * c + a * b * gap) / ((1 + a) * (1 + b) * jnp.sqrt(gap))
     return c / 4 + (curved + c * jnp.arctan2(c, jnp.sqrt(gap))) / (2 * np.pi)
 

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..problem._arrays import real
+from ..problem._arrays import frozen, real
 from ..problem._networks import MLP, hidden_scales
 from ..problem._problem import as_tasks
 from ..problem._tasks import Task
@@ -67,6 +67,13 @@ def initial_variances(network: MLP, square: Array) -> list[Array]:
         v = variances[-1]
         variances.append(_next_covariance(network, v, moments(network.activation, v, v, v)[0]))
     return variances
+
+
+def typical_field(network: MLP, x: Array) -> Array:
+    """The initial RMS of h, as a constant: the geometric mean over the layers, or 1 if that is 0."""
+    variances = jnp.stack(initial_variances(frozen(network), jnp.mean(frozen(x) ** 2)))
+    size = jnp.exp(jnp.mean(jnp.log(variances)) / 2)
+    return jnp.where(size > 0, size, 1)
 
 
 def _first_covariance(network: MLP, inputs: Array) -> Array:

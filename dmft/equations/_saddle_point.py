@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..problem._arrays import Scalar, contract, divide, root
+from ..problem._arrays import Scalar, contract
 from ..problem._problem import Batch
 from . import _dynamics, _two_time
 from ._couplings import Backward, Field, KernelMemory, Layer
 from ._dynamics import Neurons, Outputs, Parameters, forward, initial_fields
 from ._loops import lean_scan, moved, repeat, zeros
 from ._order_parameters import OrderParameters, TwoTimeKernels, Window
-from ._two_time import History, Medium, Sources, response, second_moment
+from ._two_time import History, Medium, response, second_moment
 
 
 class Paths(eqx.Module):
@@ -78,51 +78,57 @@ class SaddlePoint(eqx.Module):
         return jax.vmap(lambda t, f: self.signal(window.batch_at(t), f))(times, outputs)
 
     def _average(self, order: OrderParameters, window: Window) -> tuple[OrderParameters, Paths]:
-        signals = self._signals(order.outputs, window)
-        impulse = window.rates[:, None, None] * signals
-        media = [
-            _two_time.medium(window.wiring.network, kernels, noise, impulse)
-            for kernels, noise in zip(order.kernels, window.noise, strict=True)
-        ]
+        """One sweep from the first layer to the last, each under the new kernels of those below.
 
-        def simulate(sources: list[Sources]) -> Paths:
-            probed = eqx.tree_at(lambda media: [m.sources for m in media], media, sources)
+        The outputs then reflect this Δ at every layer, as the preconditioner assumes. Each run
+        keeps only its own layer, and the compiler drops the rest.
+        """
+        signals = self._signals(order.outputs, window)
+        kernels, runs = list(order.kernels), []
+        for layer in range(len(kernels) + 1):
+            paths, to_u, to_r = self._probe(kernels, signals, window)
+            runs.append(paths)
+            if layer > 0:
+                g, reflex = paths.gradients[layer], paths.reflexes[layer - 1]
+                probe = window.noise[layer - 1].forward_probe
+                kernels[layer - 1] = dataclasses.replace(
+                    kernels[layer - 1],
+                    gradient_kernel=second_moment(g, g),
+                    backward_response=response(to_u.gradients[layer] - reflex, probe, window.trained),
+                    equal_time_response=jnp.mean(reflex * probe[:, None], axis=-1),
+                )
+            if layer < len(kernels):
+                below, probe = paths.layers[layer], window.noise[layer].backward_probe
+                stacked = jnp.concatenate([below.features[:1], below.change])
+                kernels[layer] = dataclasses.replace(
+                    kernels[layer],
+                    moments=second_moment(stacked, stacked),
+                    change_response=response(to_r.layers[layer].change, probe, window.trained),
+                )
+        layers = tuple(run.layers[layer] for layer, run in enumerate(runs))
+        gradients = tuple(run.gradients[layer] for layer, run in enumerate(runs))
+        outputs = runs[-1].outputs
+        return OrderParameters(outputs, tuple(kernels)), Paths(outputs, layers, gradients, ())
+
+    def _probe(
+        self, kernels: Sequence[TwoTimeKernels], signals: Array, window: Window
+    ) -> tuple[Paths, Paths, Paths]:
+        """The neurons' paths, and how they react to random signs added to every u and every r."""
+        network, impulse = window.wiring.network, window.rates[:, None, None] * signals
+        pairs = zip(kernels, window.noise, strict=True)
+        media = [_two_time.medium(network, k, noise, impulse) for k, noise in pairs]
+
+        def simulate(u: list[Array], r: list[Array]) -> Paths:
+            probed = [dataclasses.replace(m, u=a, r=b) for m, a, b in zip(media, u, r, strict=True)]
             return self._simulate(probed, signals, window)
 
-        if not media:
-            paths = self._simulate([], signals, window)
-            return OrderParameters(paths.outputs), paths
-        # One tangent probes every u, and another every r.
-        probes = [
-            Sources(
-                u=jnp.stack([noise.forward_probe, jnp.zeros_like(noise.forward_probe)]),
-                r=jnp.stack([jnp.zeros_like(noise.backward_probe), noise.backward_probe]),
-            )
-            for noise in window.noise
-        ]
-        paths, reactions = jax.vmap(
-            lambda probe: jax.jvp(simulate, ([m.sources for m in media],), (probe,)),
-            out_axes=(None, 0),
-        )(probes)
+        def along_u(r: list[Array]) -> tuple[Paths, Paths]:
+            probes = [noise.forward_probe for noise in window.noise]
+            return jax.jvp(lambda u: simulate(u, r), ([m.u for m in media],), (probes,))
 
-        active = window.trained
-        kernels = []
-        for number, noise in enumerate(window.noise):
-            below, above = paths.layers[number], paths.gradients[number + 1]
-            stacked = jnp.concatenate([below.features[:1], below.change])
-            reflex = paths.reflexes[number]
-            to_u = reactions.gradients[number + 1][0] - reflex
-            to_r = reactions.layers[number].change[1]
-            kernels.append(
-                TwoTimeKernels(
-                    moments=second_moment(stacked, stacked),
-                    gradient_kernel=second_moment(above, above),
-                    change_response=response(to_r, noise.backward_probe, active),
-                    backward_response=response(to_u, noise.forward_probe, active),
-                    equal_time_response=jnp.mean(reflex * noise.forward_probe[:, None], axis=-1),
-                )
-            )
-        return OrderParameters(paths.outputs, tuple(kernels)), paths
+        probes = [noise.backward_probe for noise in window.noise]
+        paths, to_r, to_u = jax.jvp(along_u, ([m.r for m in media],), (probes,), has_aux=True)
+        return paths, to_u, to_r
 
     def _simulate(self, media: Sequence[Medium], signals: Array, window: Window) -> Paths:
         """Given the order parameters, a neuron's equations are explicit in time."""
@@ -156,20 +162,17 @@ class SaddlePoint(eqx.Module):
             paths = Paths(neurons.outputs(), neurons.layers, gradients, reflexes[1:])
             return (moved(parameters, velocity, window.rates[time]), pasts), paths
 
-        pasts = [zeros(History(m.sources.u, m.sources.r)) for m in media]
+        pasts = [zeros(History(m.u, m.r)) for m in media]
         return lean_scan(step, (window.start, pasts), jnp.arange(len(window.rates)))[1]
 
 
 def distance(old: OrderParameters, new: OrderParameters, window: Window) -> Scalar:
-    """The larger of the outputs' RMS change at the worst step, relative to the targets,
-    and the kernels' and responses' RMS change, relative to their own size."""
+    """The largest relative RMS change: of the outputs at the worst step, against the targets;
+    of each kernel, against itself; and of each response's term in a field, against that field."""
     change = jnp.sqrt(jnp.mean((new.outputs - old.outputs) ** 2, axis=(1, 2))) / window.scale
     changes = [jnp.max(jnp.where(window.inside, change, 0))]
     for before, after in zip(old.kernels, new.kernels, strict=True):
-        sums = jax.tree.map(lambda a, b: jnp.stack([(a - b) ** 2, a**2 + b**2]), before, after)
-        totals = [leaf.reshape(2, -1).sum(axis=1) for leaf in jax.tree.leaves(sums)]
-        totals[3:] = [totals[3] + totals[4]]  # B is one object, and either part alone may vanish
-        changes += [root(divide(2 * moved_by, size)) for moved_by, size in totals]
+        changes += _two_time.changes(window.wiring.network, before, after)
     return jnp.max(jnp.stack(changes))
 
 

@@ -27,17 +27,11 @@ class History(eqx.Module):
     gradients: Float[Array, "time output example sample"]
 
 
-class Sources(eqx.Module):
-    """The two Gaussian fields in which a coupling's responses are derivatives."""
-
-    u: Float[Array, "time example sample"]
-    r: Float[Array, "time output example sample"]
-
-
 class Medium(eqx.Module):
     """All that the order parameters say to the neurons on either side of a coupling."""
 
-    sources: Sources  # u holds only its initial value, at every time
+    u: Float[Array, "time example sample"]  # its initial value, at every time
+    r: Float[Array, "time output example sample"]
     u_change: Float[Array, "time example sample"]
     forward: Float[Array, "time example time output example"]
     backward: Float[Array, "time output example time example"]
@@ -47,9 +41,9 @@ class Medium(eqx.Module):
         forward = contract("itcj,tcjs->is", self.forward[time], past.gradients)
         backward = contract("citj,tjs->cis", self.backward[time], past.features)
         return KernelMemory(
-            initial_field=self.sources.u[time],
+            initial_field=self.u[time],
             forward_field=self.u_change[time] + forward,
-            backward_field=self.sources.r[time] + backward,
+            backward_field=self.r[time] + backward,
             equal_time=self.equal_time[time],
         )
 
@@ -68,7 +62,8 @@ def medium(
     learned_forward = contract("sitj,tjc->sitcj", kernels.feature_kernel(richness), impulse)
     learned_backward = contract("scitdj,tjd->scitj", kernels.gradient_kernel, impulse)
     return Medium(
-        sources=Sources(jnp.broadcast_to(u[0], u[1:].shape), r),
+        u=jnp.broadcast_to(u[0], u[1:].shape),
+        r=r,
         u_change=u[1:],
         forward=spread**2 * kernels.change_response + weight**2 * learned_forward,
         backward=spread**2 * kernels.backward_response + weight**2 * richness * learned_backward,
@@ -107,6 +102,30 @@ def response(
     then = times.reshape(-1, *[1] * (probe.ndim - 2))
     trained = active.reshape(len(active), *[1] * (probe.ndim - 3), -1)
     return jnp.where((then < now) & trained, estimate, 0)
+
+
+def changes(network: MLP, old: TwoTimeKernels, new: TwoTimeKernels) -> list[Array]:
+    """How much Φ, G, A and B have each changed, as `distance` defines it."""
+
+    def square(array: Array) -> Array:
+        return jnp.sum(array**2)
+
+    def trace(kernel: Array) -> tuple[Array, int]:
+        size = math.isqrt(kernel.size)
+        return jnp.trace(kernel.reshape(size, size)), size
+
+    step = jax.tree.map(jnp.subtract, new, old)
+    gain = (hidden_scales(network)[0] * network.weight_init) ** 2
+    (q, _), (g, backward) = trace(new.moments[1:, :, 1:]), trace(new.gradient_kernel)
+    phi, forward = trace(new.feature_kernel(network.richness))
+    b = square(step.backward_response) + square(step.equal_time_response)
+    ratios = [
+        divide(square(step.moments), square(new.moments)),
+        divide(square(step.gradient_kernel), square(new.gradient_kernel)),
+        divide(gain * square(step.change_response) * g / backward, q),
+        divide(gain * b * phi / forward, g),
+    ]
+    return [root(ratio) for ratio in ratios]
 
 
 def remember(past: History, time: Array, features: Array, gradients: Array) -> History:

@@ -48,7 +48,7 @@ class Activation(eqx.Module):
         quotient = (self(h) - self(initial)) * divide(jnp.ones(()), richness)
         return jnp.where(jnp.abs(move) < precision() ** 0.25, shift * mean, quotient)
 
-    def smoothed(self, width: Scalar) -> "Activation":
+    def smoothed(self, width: Scalar, *, matched: bool = True) -> "Activation":
         """φ averaged over a shift of standard deviation `width`, which gives a kink a φ″."""
         return Activation(_BoxAverage(self.function, width * 3**0.5), f"smoothed {self.name}")
 
@@ -79,6 +79,25 @@ def _box_average_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _box_average(h, box), tangent
 
 
+class _Blunted(Activation):
+    wide: Activation | None = None
+
+    def slope(self, h: Array) -> Array:
+        assert self.wide is not None
+        wide = self.wide.slope(h)
+        return wide + jax.lax.stop_gradient(_slope(self.function, h) - wide)
+
+
+def blunted(activation: Activation, width: Scalar, bending: Scalar) -> Activation:
+    """Smoothed over `width`, but with the φ″ of a wider smoothing.
+
+    A φ″ narrower than a neuron's move in one step makes its tangents blow up, and a φ′ as wide as
+    that biases the kernels.
+    """
+    narrow = activation.smoothed(width, matched=False)
+    return _Blunted(narrow.function, narrow.name, False, activation.smoothed(bending, matched=False))
+
+
 class Rectifier(Activation):
     """φ(h) = h above 0 and `leak` × h below."""
 
@@ -93,26 +112,42 @@ class Rectifier(Activation):
         flipped = (slope - self.slope(initial)) * initial
         return slope * shift + flipped * divide(jnp.ones(()), richness)
 
-    def smoothed(self, width: Scalar) -> Activation:
-        return Activation(_SoftRectifier(self.leak, width), f"smoothed {self.name}")
+    def smoothed(self, width: Scalar, *, matched: bool = True) -> Activation:
+        return Activation(_SoftRectifier(self.leak, _OVERSHOOT * matched, width), f"smoothed {self.name}")
 
 
 class _SoftRectifier(eqx.Module):
-    """E[φ(h + ε n)] for n ~ N(0, 1); for ReLU, h Φ(h/ε) + ε pdf(h/ε)."""
+    """For ReLU, the slope is Φ(u) + a u pdf(u) with u = h / ε.
+
+    With a = 0 that is E[φ′(h + ε n)], whose square integrates to less than the step's: every
+    kernel G is then too small by O(ε). The overshoot a = 2√2 − 2 makes the two integrals equal.
+    """
 
     leak: float = eqx.field(static=True)
+    overshoot: float = eqx.field(static=True)
     width: Scalar
 
     def __call__(self, h: Array) -> Array:
-        return self.leak * h + (1 - self.leak) * self.width * _soft_ramp(h / self.width)
+        ramp = self.width * _soft_ramp(self.overshoot, h / self.width)
+        return self.leak * h + (1 - self.leak) * ramp
 
 
-@jax.custom_jvp
-def _soft_ramp(u: Array) -> Array:
-    return u * _normal_cdf(u) + jnp.exp(-u * u / 2) / (2 * np.pi) ** 0.5
+_OVERSHOOT = 2 * 2**0.5 - 2
 
 
-_soft_ramp.defjvps(lambda dot, _, u: dot * _normal_cdf(u))
+def _normal_pdf(u: Array) -> Array:
+    return jnp.exp(-u * u / 2) * (2 * np.pi) ** -0.5
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _soft_ramp(overshoot: float, u: Array) -> Array:
+    return u * _normal_cdf(u) + (1 - overshoot) * _normal_pdf(u)
+
+
+@_soft_ramp.defjvp
+def _soft_ramp_jvp(overshoot: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (u,), (dot,) = primals, tangents
+    return _soft_ramp(overshoot, u), dot * (_normal_cdf(u) + overshoot * u * _normal_pdf(u))
 
 
 def _rectifier(name: str, leak: float) -> Rectifier:

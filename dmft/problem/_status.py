@@ -22,6 +22,7 @@ class Code(enum.IntEnum):
     RANK_EXHAUSTED = 4
     INTEGRATION_FAILED = 5
     NOT_LAZY = 6
+    NO_DERIVATIVE = 7
 
 
 _MESSAGES = {
@@ -49,6 +50,11 @@ _MESSAGES = {
         "Gradient flow ran out of steps in task {task} (phase {phase}). Raise `max_steps`, `rtol` "
         "or `atol`. Large inputs make the flow stiff: see `dmft.data.normalize`."
     ),
+    Code.NO_DERIVATIVE: (
+        "The derivative through a kinked activation needs runs close to this one, and one of them "
+        "failed. Lower `learning_rate` (about {rate:.2g} should be stable), or use a smooth "
+        "activation."
+    ),
     Code.NOT_LAZY: (
         "`Exact` needs richness 0 or the linear activation. Use `Causal` or `FixedPoint` for a "
         "nonlinear network that learns features."
@@ -72,7 +78,7 @@ class Status(eqx.Module):
     @property
     def name(self) -> str:
         """One of success, invalid, diverged, not_converged, rank_exhausted,
-        integration_failed and not_lazy. For a batch of solves, that of the first failure."""
+        integration_failed, not_lazy and no_derivative. For a batch, that of the first failure."""
         return Code(self._first(self.code)).name.lower()
 
     @property

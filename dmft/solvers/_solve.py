@@ -17,6 +17,7 @@ from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
 from ._budget import record_bytes, refuse_if_too_large
 from ._causal import Causal
+from ._kinks import Settings, through_kinks
 from ._measure import measure
 from ._model import Solver, as_key
 from ._record import Record, Timeline, timeline
@@ -75,15 +76,16 @@ _assemble = eqx.filter_jit(assemble)  # for its cache of traces
 
 @eqx.filter_jit
 def _solve(
-    settings: tuple[MLP, tuple[Task, ...], Training, Solver],
-    record: Record,
-    marks: Timeline,
-    notes: tuple[str, ...],
-    key: PRNGKeyArray,
+    settings: Settings, record: Record, marks: Timeline, notes: tuple[str, ...], key: PRNGKeyArray
 ) -> Solution:
-    network, tasks, training, solver = settings
-    problem = assemble(network, tasks, training)
-    return measure(solver._run(problem, record, marks, key), problem, solver, marks, notes)
+    def core(settings: Settings, key: PRNGKeyArray) -> Solution:
+        network, tasks, training, solver = settings
+        problem = assemble(network, tasks, training)
+        return measure(solver._run(problem, record, marks, key), problem, solver, marks, notes)
+
+    if settings[0].activation.kinked and not settings[3]._exact:
+        return through_kinks(settings, key, core=core)
+    return core(settings, key)
 
 
 def _is(status: Status, code: Code) -> bool:

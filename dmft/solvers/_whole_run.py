@@ -11,11 +11,12 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..equations._dynamics import Wiring
 from ..equations._kernels import sample_kernels
-from ..equations._lazy import initial_kernels, initial_variances
+from ..equations._lazy import initial_kernels, typical_field
 from ..equations._loops import select, zeros
 from ..equations._order_parameters import Noise, OrderParameters, TwoTimeKernels, Window
 from ..equations._saddle_point import Paths, SaddlePoint, distance, precondition
 from ..equations._two_time import second_moment
+from ..problem._activations import blunted
 from ..problem._arrays import Scalar, frozen, root
 from ..problem._networks import MLP
 from ..problem._problem import Batch, Problem
@@ -30,16 +31,8 @@ from ._record import Record, Timeline
 from ._sampling import normal, signs
 from ._solution import TwoTime
 
-# Of the initial RMS field. Less than a neuron's move in one step makes the responses blow up.
-SMOOTHING = 0.05
-
-
-def smoothed(problem: Problem, fraction: float = SMOOTHING) -> MLP:
-    network = problem.network
-    variances = initial_variances(network, jnp.mean(problem.x[: problem.trained] ** 2))
-    size = jax.lax.stop_gradient(root(jnp.exp(jnp.mean(jnp.log(jnp.stack(variances))))))
-    width = fraction * jnp.where(size > 0, size, 1)
-    return eqx.tree_at(lambda n: n.activation, network, network.activation.smoothed(width))
+# Of the initial RMS field: the smoothing of φ and φ′, and that of φ″, which only responses use.
+SMOOTHING, _BENDING = 0.05, 0.3
 
 
 def _clocks(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
@@ -52,7 +45,9 @@ def whole_window(problem: Problem, ends: Ends, key: PRNGKeyArray) -> Window:
     """It has one more time than there are steps, at which the end is seen and nothing trains."""
     network, (phases, steps) = problem.network, _clocks(problem)
     if network.depth > 1 and network.activation.kinked:
-        network = smoothed(problem)
+        size = typical_field(network, problem.x[: problem.trained])
+        activation = blunted(network.activation, SMOOTHING * size, _BENDING * size)
+        network = eqx.tree_at(lambda n: n.activation, network, activation)
     (examples, outputs), times, samples = problem.y.shape, len(phases), ends.samples
     rows = jnp.arange(problem.num_phases)[:, None], problem.members
     weights = jnp.zeros((problem.num_phases, examples)).at[rows].add(problem.member_weights)

@@ -1,0 +1,87 @@
+"""`dmft demo`: forgetting on real digits, at infinite width and in real networks."""
+
+import math
+import pathlib
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from .. import data
+from ..analysis import forgetting
+from ..analysis._compare import comparison
+from ..problem._networks import MLP
+from ..problem._training import GradientDescent
+from ..solvers._causal import Causal
+from ..solvers._estimate import Estimate
+from ..solvers._finite_width import FiniteWidth
+from ..solvers._solution import Solution
+from ..solvers._solve import solve
+
+_RICHNESS = (0.03, 0.1, 0.3, 1.0, 3.0)
+_SHOWN = 1.0
+_WIDTHS = (64, 256, 1024)
+_TITLE = "Forgetting on permuted digits: one ReLU layer, two tasks of 30 images"
+
+
+def demo(*, out: pathlib.Path = pathlib.Path("dmft-demo.png")) -> None:
+    """Show how much a network of infinite width forgets on real digits, beside real networks.
+
+    Args:
+        out: Where to save the figure; its suffix chooses the format.
+    """
+    from ..plots._overview import overview
+
+    if not out.parent.is_dir() or out.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ValueError(f"--out must be a .png, .pdf or .svg file in an existing folder, not {out}")
+    solutions = _train()
+    table = {width: [forgetting(solution) for solution in row] for width, row in solutions.items()}
+    *finite, limit = (row[_RICHNESS.index(_SHOWN)] for row in solutions.values())
+    gaps = comparison(limit, _WIDTHS, tuple(finite))
+
+    console = Console(highlight=False, markup=False)
+    console.print(_table(table))
+    console.print(
+        f"At richness {_SHOWN:g}, a real network's distance from the limit falls as "
+        f"width^({gaps.rate:.2f}); theory says -0.5."
+    )
+    overview(f"{_TITLE} (bars: 95%)", gaps, _SHOWN, _RICHNESS, table).savefig(out, dpi=130)
+    console.print(f"Figure: {out}", soft_wrap=True)
+
+
+def _train() -> dict[float, list[Solution]]:
+    tasks = data.permuted(data.load("digits", normalize=True), num_tasks=2, per_class=3)
+    training = GradientDescent(learning_rate=1.0, steps=150)
+    solvers = {width: FiniteWidth(width=width, replicas=12) for width in _WIDTHS}
+    solutions: dict[float, list[Solution]] = {}
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
+    with Progress(*columns, TimeElapsedColumn(), console=console, transient=True) as progress:
+        bar = progress.add_task("", total=len(_RICHNESS) * (len(_WIDTHS) + 1))
+        for width, solver in {**solvers, math.inf: Causal(replicas=12)}.items():
+            progress.update(bar, description=f"Training at {_name(width)}")
+            if not console.is_terminal:
+                console.print(f"Training at {_name(width)}")
+            solutions[width] = []
+            for richness in _RICHNESS:
+                key = 0 if math.isinf(width) else int(width)
+                solutions[width].append(solve(MLP(richness=richness), tasks, training, solver, key=key))
+                progress.advance(bar)
+    return solutions
+
+
+def _name(width: float) -> str:
+    return "infinite width" if math.isinf(width) else f"width {width:,}"
+
+
+def _table(forgetting: dict[float, list[Estimate]]) -> Table:
+    table = Table(
+        title=_TITLE,
+        caption="The rise in the first task's loss while the second trains, ± its standard error",
+        padding=0,
+    )
+    for header in ("richness", *map(_name, forgetting)):
+        table.add_column(header, justify="right", no_wrap=True)
+    for richness, *row in zip(_RICHNESS, *forgetting.values(), strict=True):
+        table.add_row(f"{richness:g}", *(f"{estimate:.4f}" for estimate in row))
+    return table
