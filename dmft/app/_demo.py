@@ -15,10 +15,11 @@ from ..problem._training import GradientDescent
 from ..solvers._causal import Causal
 from ..solvers._estimate import Estimate
 from ..solvers._finite_width import FiniteWidth
+from ..solvers._model import Solver
 from ..solvers._solution import Solution
 from ..solvers._solve import solve
 
-_RICHNESS = (0.03, 0.1, 0.3, 1.0, 3.0)
+_RICHNESS = (0.03, 0.1, 0.3, 1.0)
 _SHOWN = 1.0
 _WIDTHS = (64, 256, 1024)
 _TITLE = "Forgetting on permuted digits: one ReLU layer, two tasks of 30 images"
@@ -33,7 +34,9 @@ def demo(*, out: pathlib.Path = pathlib.Path("dmft-demo.png")) -> None:
     from ..plots._overview import overview
 
     if not out.parent.is_dir() or out.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise ValueError(f"--out must be a .png, .pdf or .svg file in an existing folder, not {out}")
+        raise ValueError(
+            f"--out must be a .png, .pdf or .svg file in an existing folder, not {out}"
+        )
     solutions = _train()
     table = {width: [forgetting(solution) for solution in row] for width, row in solutions.items()}
     *finite, limit = (row[_RICHNESS.index(_SHOWN)] for row in solutions.values())
@@ -51,21 +54,24 @@ def demo(*, out: pathlib.Path = pathlib.Path("dmft-demo.png")) -> None:
 
 def _train() -> dict[float, list[Solution]]:
     tasks = data.permuted(data.load("digits", normalize=True), num_tasks=2, per_class=3)
-    training = GradientDescent(learning_rate=1.0, steps=150)
-    solvers = {width: FiniteWidth(width=width, replicas=12) for width in _WIDTHS}
+    training = GradientDescent(learning_rate=0.5, steps=150)
+    solvers: dict[float, Solver] = {w: FiniteWidth(width=w, replicas=12) for w in _WIDTHS}
+    solvers[math.inf] = Causal(samples=1024, replicas=12)
     solutions: dict[float, list[Solution]] = {}
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     with Progress(*columns, TimeElapsedColumn(), console=console, transient=True) as progress:
         bar = progress.add_task("", total=len(_RICHNESS) * (len(_WIDTHS) + 1))
-        for width, solver in {**solvers, math.inf: Causal(replicas=12)}.items():
+        for width, solver in solvers.items():
             progress.update(bar, description=f"Training at {_name(width)}")
             if not console.is_terminal:
                 console.print(f"Training at {_name(width)}")
             solutions[width] = []
             for richness in _RICHNESS:
                 key = 0 if math.isinf(width) else int(width)
-                solutions[width].append(solve(MLP(richness=richness), tasks, training, solver, key=key))
+                solutions[width].append(
+                    solve(MLP(richness=richness), tasks, training, solver, key=key)
+                )
                 progress.advance(bar)
     return solutions
 
@@ -77,7 +83,7 @@ def _name(width: float) -> str:
 def _table(forgetting: dict[float, list[Estimate]]) -> Table:
     table = Table(
         title=_TITLE,
-        caption="The rise in the first task's loss while the second trains, ± its standard error",
+        caption="The rise in the first task's loss, ± its standard error",
         padding=0,
     )
     for header in ("richness", *map(_name, forgetting)):

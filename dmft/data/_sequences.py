@@ -221,7 +221,8 @@ def normalize(data: Task | Sequence[Task]) -> Task | list[Task]:
     Kˣ's diagonal is then about 1, which is the scale that richness and learning rate assume.
     """
     tasks = as_tasks(data)
-    size = root(sum(jnp.sum(task.x**2) for task in tasks) / sum(task.x.size for task in tasks))
+    squares = jnp.stack([jnp.sum(task.x**2) for task in tasks])
+    size = root(squares.sum() / float(sum(task.x.size for task in tasks)))
     if known(size) == 0:
         raise ValueError("The inputs are all 0, so they cannot be normalized")
     scaled = [_with_inputs(task, lambda x: x / size) for task in tasks]

@@ -1,5 +1,7 @@
 """An orthonormal basis that grows, within a fixed capacity, to span the vectors that it meets."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -66,7 +68,7 @@ def _orthonormalize(rest: Vectors, least: Scalar) -> tuple[Vectors, Bool[Array, 
     """Gram-Schmidt on the rows whose mean square stays above `least`; the others become 0."""
     samples = rest.shape[1]
 
-    def take(done: Vectors, item: tuple[Array, Array]) -> tuple[Vectors, tuple[Array, Array]]:
+    def take(done: Vectors, item: tuple[Array, Array]) -> tuple[Vectors, Any]:
         index, row = item
         for _ in range(2):
             row -= contract("i,is->s", contract("is,s->i", done, row) / samples, done)

@@ -70,7 +70,7 @@ def initial_variances(network: MLP, square: Array) -> list[Array]:
 
 
 def typical_field(network: MLP, x: Array) -> Array:
-    """The initial RMS of h, as a constant: the geometric mean over the layers, or 1 if that is 0."""
+    """The initial RMS of h, as a constant: the layers' geometric mean, or 1 if that is 0."""
     variances = jnp.stack(initial_variances(frozen(network), jnp.mean(frozen(x) ** 2)))
     size = jnp.exp(jnp.mean(jnp.log(variances)) / 2)
     return jnp.where(size > 0, size, 1)

@@ -67,10 +67,10 @@ class Window(eqx.Module):
     rates: Float[Array, " time"]
     length: Int[Array, ""]
     scale: Scalar  # of the targets, to which residuals are relative
-    trained: Bool[Array, "time example"] | None = None  # membership of each step's phase
+    x: Float[Array, "example input"]
+    trained: Bool[Array, "time example"]  # membership of each step's phase
     biases: tuple[Field, ...] = ()
     noise: tuple[Noise, ...] = ()
-    x: Float[Array, "example input"] | None = None
 
     @property
     def inside(self) -> Array:

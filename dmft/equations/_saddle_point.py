@@ -94,7 +94,9 @@ class SaddlePoint(eqx.Module):
                 kernels[layer - 1] = dataclasses.replace(
                     kernels[layer - 1],
                     gradient_kernel=second_moment(g, g),
-                    backward_response=response(to_u.gradients[layer] - reflex, probe, window.trained),
+                    backward_response=response(
+                        to_u.gradients[layer] - reflex, probe, window.trained
+                    ),
                     equal_time_response=jnp.mean(reflex * probe[:, None], axis=-1),
                 )
             if layer < len(kernels):

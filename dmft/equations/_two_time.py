@@ -2,8 +2,8 @@
 
 With i = (time, example), sums over earlier j, σ = σw × weight_init, and output indices implied:
 
-    h^{l+1}_i = u_i + Σ_j [σ² A_ij + σw² η γ Δ_j Φ_ij] g^{l+1}_j          u ~ N(0, σ² Φ^l)
-    z^l_i     = r_i + Σ_j [σ² B_ij + σw² η γ Δ_j G_ij] φ^l_j + σ² B_ii φ^l_i     r ~ N(0, σ² G^{l+1})
+    h^{l+1}_i = u_i + Σ_j [σ² A_ij + σw² η γ Δ_j Φ_ij] g^{l+1}_j                u ~ N(0, σ² Φ^l)
+    z^l_i     = r_i + Σ_j [σ² B_ij + σw² η γ Δ_j G_ij] φ^l_j + σ² B_ii φ^l_i    r ~ N(0, σ² G^{l+1})
     Φ = E[φ φᵀ]      G = E[g gᵀ]      A = E[∂φ^l/∂r]      B = E[∂g^{l+1}/∂u]
 """
 

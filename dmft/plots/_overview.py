@@ -28,12 +28,12 @@ def overview(
     richness: Sequence[float],
     forgetting: Mapping[float, Sequence[Estimate]],
 ) -> Figure:
-    """`comparison` is at richness `shown`; `forgetting` maps each width to a row over `richness`."""
+    """`comparison` is at richness `shown`; `forgetting` has a row over `richness` by width."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(14.5, 4.6), layout="constrained")
         course, sweep, widths = figure.subplots(1, 3)
         _course(course, comparison.limit, comparison.finite[-1], comparison.widths[-1])
-        course.set_title(f"Learning one task undoes the other (γ = {shown:g})")
+        course.set_title(f"One task undoes the other (γ = {shown:g})")
         _sweep(sweep, richness, forgetting)
         _convergence(widths, comparison)
         figure.suptitle(title, fontweight="bold")

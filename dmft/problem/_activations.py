@@ -62,7 +62,8 @@ class _BoxAverage(eqx.Module):
 
 
 def _box_value(h: Array, box: _BoxAverage) -> Array:
-    return sum(box.function(h + box.reach * u) for u in (-0.75, -0.25, 0.25, 0.75)) / 4
+    a, b, c, d = (box.function(h + box.reach * u) for u in (-0.75, -0.25, 0.25, 0.75))
+    return (a + b + c + d) / 4
 
 
 _box_average = eqx.filter_custom_jvp(_box_value)
@@ -95,7 +96,9 @@ def blunted(activation: Activation, width: Scalar, bending: Scalar) -> Activatio
     that biases the kernels.
     """
     narrow = activation.smoothed(width, matched=False)
-    return _Blunted(narrow.function, narrow.name, False, activation.smoothed(bending, matched=False))
+    return _Blunted(
+        narrow.function, narrow.name, False, activation.smoothed(bending, matched=False)
+    )
 
 
 class Rectifier(Activation):
@@ -113,7 +116,9 @@ class Rectifier(Activation):
         return slope * shift + flipped * divide(jnp.ones(()), richness)
 
     def smoothed(self, width: Scalar, *, matched: bool = True) -> Activation:
-        return Activation(_SoftRectifier(self.leak, _OVERSHOOT * matched, width), f"smoothed {self.name}")
+        return Activation(
+            _SoftRectifier(self.leak, _OVERSHOOT * matched, width), f"smoothed {self.name}"
+        )
 
 
 class _SoftRectifier(eqx.Module):

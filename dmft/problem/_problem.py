@@ -135,7 +135,7 @@ def _targets(task: Task, part: Task, outputs: int) -> tuple[Array, np.ndarray]:
 
 def assemble(network: MLP, tasks: Sequence[Task], training: Training) -> Problem:
     outputs = max(map(_columns, tasks))
-    splits = [list(tasks), [task.test for task in tasks], [task.validation for task in tasks]]
+    splits = [list(tasks)] + [[getattr(task, split) for task in tasks] for split in SPLITS[1:]]
     parts = [(t, p) for split in splits for t, p in zip(tasks, split, strict=True) if p is not None]
     targets, heads = zip(*(_targets(task, part, outputs) for task, part in parts), strict=True)
     sizes = tuple(tuple(0 if part is None else len(part.x) for part in split) for split in splits)

@@ -5,10 +5,11 @@ import math
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from ..equations._saddle_point import SaddlePoint
-from ..problem._arrays import whole
+from ..problem._arrays import frozen, whole
 from ..problem._problem import Problem
 from ..problem._training import GradientDescent, tolerance
 from ._budget import population_bytes
@@ -70,7 +71,14 @@ class Causal(Solver):
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
         if record.samples > self.samples:
             raise ValueError(f"`Record(samples={record.samples})` exceeds the solver's `samples`")
-        return super()._check(problem, record)
+        notes = super()._check(problem, record)
+        if self._dense(problem):
+            notes += (
+                f"The learned weights need a rank too near the {self.samples:,} samples, so Causal "
+                "keeps them as dense matrices: it is an ensemble of networks of that width. "
+                "`Solution.width_bias` estimates their bias, which more `samples` lower.",
+            )
+        return notes
 
     def _enlarged(self, problem: Problem) -> "Causal | None":
         rank = self._capacity(problem)
@@ -80,7 +88,23 @@ class Causal(Solver):
         rank = self._capacity(problem) or self.samples
         return population_bytes(problem, record, self.samples, self.replicas, rank)
 
+    def _dense(self, problem: Problem) -> bool:
+        return problem.network.depth > 1 and self._capacity(problem) is None
+
     def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
+        run = self._populations(problem, record, timeline, key)
+        if not self._dense(problem) or self.samples < 2:
+            return run
+        # The bias falls as 1 / samples, so halving them adds as much again.
+        half = dataclasses.replace(self, samples=self.samples // 2, rank=self.samples)
+        other = frozen(half)._populations(frozen(problem), Record(), timeline, key)
+        bias = other.observations.outputs - frozen(run.observations.outputs)
+        # Narrow networks may diverge where these do not: the bias is then unbounded.
+        return dataclasses.replace(run, width_bias=jnp.where(jnp.isnan(bias), jnp.inf, bias))
+
+    def _populations(
+        self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray
+    ) -> Run:
         directions = principal_directions(problem.x[: problem.trained])
         hidden = problem.network.depth - 1
 
@@ -98,7 +122,8 @@ class Causal(Solver):
             run.stats.update(population.stats(state))
             return run, initial_ntk(population)
 
-        return corrected(*over_replicas(replica, key, self.replicas), problem, timeline)
+        run, ntks = over_replicas(replica, key, self.replicas)
+        return corrected(run, ntks, problem, timeline)
 
 
 def as_equations(equations: SaddlePoint | type[SaddlePoint]) -> SaddlePoint:

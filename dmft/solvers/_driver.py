@@ -1,6 +1,7 @@
 """The one loop that trains, records, checkpoints and watches for divergence."""
 
 import dataclasses
+import itertools
 import math
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ def _chunks(timeline: Timeline) -> tuple[_Chunk, int, int]:
             slot += 1
             pieces = 1 if timeline.flow else math.ceil((end - start) / max(span, 32))
             edges = [start + (end - start) * k // pieces for k in range(pieces)] + [end]
-            for a, b in zip(edges, edges[1:], strict=False):
+            for a, b in itertools.pairwise(edges):
                 rows.append((phase, a, b - a, slot if b == end else nowhere))
     rows.append((len(timeline.marks) - 1, 0, 0, nowhere))  # harmless to repeat
     longest = max(1, math.ceil(max(row[2] for row in rows)))

@@ -142,12 +142,13 @@ class _Network(Model):
             return Observation(outputs)
         weights = moved(self.initial, state.parameters, network.richness)
         x, width = problem.x[: problem.trained], weights.readout.shape[1]
-        gradients, layers = jax.jacrev(
-            lambda nudges: (lambda f, h: (width * f.sum(axis=0), h))(
-                *_forward(network, weights, x, nudges)
-            ),
-            has_aux=True,
-        )([jnp.zeros((len(x), width))] * network.depth)
+
+        def nudged(nudges: list[Array]) -> tuple[Array, list[Array]]:
+            raw, layers = _forward(network, weights, x, nudges)
+            return width * raw.sum(axis=0), layers
+
+        still = [jnp.zeros((len(x), width))] * network.depth
+        gradients, layers = jax.jacrev(nudged, has_aux=True)(still)
         return inspect(problem, network, record, outputs, layers, gradients)
 
 

@@ -157,7 +157,8 @@ class FixedPoint(Solver):
                 run.stats.update(state.memory.progress.stats)
             return run, initial_ntk(population) if problem.network.depth == 1 else None
 
-        return corrected(*over_replicas(replica, key, self.replicas), problem, timeline)
+        run, ntks = over_replicas(replica, key, self.replicas)
+        return corrected(run, ntks, problem, timeline)
 
 
 def _two_time(problem: Problem, record: Record) -> bool:

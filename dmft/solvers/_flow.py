@@ -22,7 +22,7 @@ class _Scouting(diffrax.AbstractWrappedSolver, diffrax.AbstractAdaptiveSolver):
     Bases cannot grow inside a vector field, so they travel in the solver's state.
     """
 
-    solver: diffrax.AbstractERK
+    solver: diffrax.AbstractERK  # type: ignore[misc]
     scan_kind: ClassVar[str] = "bounded"
 
     @property

@@ -72,8 +72,9 @@ def ends(problem: Problem, weights: Array, biases: Array, readout: Array) -> End
     biases = network.bias_init * biases
     weights = jnp.concatenate([network.weight_init * weights, biases[:1]])
     kernel = contract("id,jd->ij", x, x[: problem.trained]) if carries_fields(problem) else None
-    first = (None, contract("id,ds->is", x, weights)) if examples <= 2 * inputs else (weights, None)
-    return Ends(x, kernel, *first, tuple(biases[1:]), network.readout_init * readout)
+    fields = contract("id,ds->is", x, weights) if examples <= 2 * inputs else None
+    kept = weights if fields is None else None
+    return Ends(x, kernel, kept, fields, tuple(biases[1:]), network.readout_init * readout)
 
 
 def draw_ends(

@@ -42,7 +42,7 @@ def through_kinks(settings: Settings, key: PRNGKeyArray, *, core: Core) -> Solut
 
 
 @through_kinks.def_jvp
-def _jvp(primals: Any, tangents: Any, *, core: Core) -> tuple[Solution, Solution]:
+def _jvp(primals: Any, tangents: Any, *, core: Core) -> tuple[Solution, Solution | None]:
     (settings, key), direction = primals, tangents[0]
     solution = through_kinks(settings, key, core=core)
     scalars, arrays = eqx.partition(direction, lambda leaf: leaf.size <= _FEW)

@@ -56,6 +56,8 @@ def measure(
         )
     if run.two_time is not None:
         replicas["two_time"] = run.two_time
+    if run.width_bias is not None:
+        replicas["width_bias"] = run.width_bias[..., problem.rows("train"), :]
 
     left_out = {}
     if solver._pooled and count > 1:

@@ -76,6 +76,7 @@ class Run(eqx.Module):
     status: Status
     stats: dict[str, Array]
     two_time: Any = None
+    width_bias: Float[Array, "replica time example output"] | None = None
 
 
 class Solver(eqx.Module):
@@ -115,7 +116,7 @@ def over_replicas(run: Any, key: PRNGKeyArray, replicas: int) -> Any:
 
 
 def in_blocks(evaluate: Any, examples: int, block: int = 256) -> Array:
-    """`evaluate(indices)` for all examples, a block at a time, so that memory does not follow them."""
+    """`evaluate(indices)` for all examples, a block at a time, to bound the memory."""
     blocks = -(-examples // block)
     if blocks == 1:
         return evaluate(jnp.arange(examples))

@@ -63,7 +63,8 @@ class Population(Model):
         stage = PopulationStage(
             self, eqx.tree_at(lambda w: w.input, wiring, coupling), batch, parameters.input
         )
-        return stage, eqx.tree_at(lambda s: s.parameters.input, state, 0 * coupling.offset)
+        unlearned = jnp.zeros_like(wiring.initial[0])
+        return stage, eqx.tree_at(lambda s: s.parameters.input, state, unlearned)
 
     def neurons(self, state: State, indices: Int[Array, " example"]) -> Neurons:
         return forward(self.wire(state, indices), state.parameters)

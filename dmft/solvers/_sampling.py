@@ -1,4 +1,4 @@
-"""The base noise. It is drawn in float32 and then cast, so a key means the same in any precision."""
+"""The base noise. It is drawn in float32 and then cast, so a key means the same in float64."""
 
 import functools
 

@@ -80,6 +80,9 @@ class Solution(eqx.Module):
     loss_matrix_stderr = _error("loss", ends=True)
     test_outputs_stderr = _error("test_outputs")
 
+    width_bias = _value("width_bias", "`outputs` less the limit's, where Causal went dense.")
+    width_bias_stderr = _error("width_bias")
+
     feature_kernel = _value("feature_kernel", "Φ [time, layer, example, example].")
     gradient_kernel = _value("gradient_kernel", "G [time, layer, example, example].")
     ntk = _value("ntk", "[time, example, example].")

@@ -151,9 +151,9 @@ def _implicit(
 @_implicit.def_jvp
 def _implicit_jvp(primals: Any, tangents: Any, *, rule: Iteration) -> Any:
     setting, order = primals[0], _implicit(*primals, rule=rule)
-    push = eqx.filter_jvp(lambda s: _update(*s, order)[0], (setting,), (tangents[0],))[1]
+    push = eqx.filter_jvp(lambda s: _update(s[0], s[1], order)[0], (setting,), (tangents[0],))[1]
     push = jax.tree.map(lambda x, t: jnp.zeros_like(x) if t is None else t, order, push)
-    _, jacobian = jax.linearize(lambda order: _update(*setting, order)[0], order)
+    _, jacobian = jax.linearize(lambda order: _update(setting[0], setting[1], order)[0], order)
 
     def matvec(v: OrderParameters) -> OrderParameters:
         return jax.tree.map(jnp.subtract, v, jacobian(v))
@@ -166,7 +166,7 @@ def _richardson(matvec: Any, target: Any, *, rule: Iteration) -> Any:
     """The same iteration as for the fixed point, linearised. The Jacobian is never formed."""
 
     def square(tree: Any) -> Scalar:
-        return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(tree))
+        return jnp.stack([jnp.sum(leaf**2) for leaf in jax.tree.leaves(tree)]).sum()
 
     def update(v: Any) -> tuple[Any, Scalar]:
         gap = jax.tree.map(jnp.subtract, target, matvec(v))
@@ -178,7 +178,7 @@ def _richardson(matvec: Any, target: Any, *, rule: Iteration) -> Any:
     return eqx.error_if(
         attempt.value,
         ~attempt.converged,
-        "The derivative of the fixed point did not converge: raise `max_iterations`, or use Causal.",
+        "The fixed point's derivative did not converge: raise `max_iterations`, or use Causal.",
     )
 
 
@@ -190,7 +190,7 @@ def solve_whole_run(
     record: Record,
     timeline: Timeline,
 ) -> Run:
-    order, reached, progress = _iterate(*frozen((equations, window)), rule)
+    order, reached, progress = _iterate(frozen(equations), frozen(window), rule)
     order = _implicit((equations, window), order, rule=rule)
     # Recomputed from the fixed point, so that every observable has its full derivative.
     order, paths = equations._average(order, window)

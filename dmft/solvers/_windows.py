@@ -100,7 +100,15 @@ def _solve_window(
     weights = jnp.broadcast_to(stage.batch.weights, (len(times), len(stage.batch.weights)))
     rates = problem.rates().at(clock.phase, clock.step + times)
     window = Window(
-        stage.wiring, parameters, stage.batch, weights, rates, length, problem.target_scale
+        wiring=stage.wiring,
+        start=parameters,
+        batch=stage.batch,
+        weights=weights,
+        rates=rates,
+        length=length,
+        scale=problem.target_scale,
+        x=problem.x[stage.batch.indices],
+        trained=jnp.ones(weights.shape, bool),
     )
     neurons = forward(stage.wiring, parameters)
     ntk = _tangent_kernel(stage, neurons)
