@@ -98,7 +98,7 @@ class SampledCoupling(Coupling):
     """W₀ as a matrix, and M = learnedᵀ U / S on the basis U of the features that it has met.
 
     Only the time integral of the backward signal moves anything, and `learned` holds that
-    integral exactly, so the backward signal needs no basis. With no `basis`, U is complete and
+    integral exactly, so the backward signal needs no basis. With no `basis`, U is √S × the identity and
     `learned` is a dense S × S matrix.
     """
 
@@ -115,8 +115,11 @@ class SampledCoupling(Coupling):
         return self.initial(below.change) + self.scale * grown
 
     def backward(self, learned: Array, gradient: Backward, below: Layer, richness: Scalar) -> Array:
-        grown = contract("...s,rs->...r", gradient, learned) / gradient.shape[-1]
-        if self.basis is not None:
+        samples = gradient.shape[-1]
+        grown = contract("...s,rs->...r", gradient, learned) / samples
+        if self.basis is None:
+            grown *= samples**0.5
+        else:
             grown = contract("...r,rs->...s", grown, self.basis.vectors)
         return self.scale * (self.init * self.matrix.transpose(gradient) + richness * grown)
 
@@ -125,7 +128,7 @@ class SampledCoupling(Coupling):
 
     def _coordinates(self, features: Field) -> Float[Array, "example rank"]:
         if self.basis is None:
-            return features / features.shape[-1]
+            return features * features.shape[-1] ** -0.5
         return self.basis.coordinates(features)
 
 

@@ -30,9 +30,10 @@ def repeat(
     """Apply `step(carry, index)` `count` times, where `count` may be traced but is ≤ `bound`."""
 
     def body(carry: Carry, index: Array) -> tuple[Carry, None]:
-        return jax.lax.cond(index < count, step, lambda carry, _: carry, carry, index), None
+        return jax.lax.cond(index < count, lean, lambda carry, _: carry, carry, index), None
 
-    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), carry, jnp.arange(bound))[0]
+    lean = jax.checkpoint(step, prevent_cse=False)
+    return jax.lax.scan(body, carry, jnp.arange(bound))[0]
 
 
 def lean_scan(

@@ -38,19 +38,38 @@ class Activation(eqx.Module):
         return _slope(self.function, h)
 
     def change(self, initial: Array, shift: Array, richness: Scalar) -> Array:
-        """q = (φ(h₀ + γ d) − φ(h₀)) / γ, free of cancellation down to γ = 0.
-
-        Over a short move it is d times Simpson's mean of φ′.
-        """
-        move = richness * shift
-        h = initial + move
-        mean = (self.slope(initial) + 4 * self.slope(initial + move / 2) + self.slope(h)) / 6
-        quotient = (self(h) - self(initial)) * divide(jnp.ones(()), richness)
-        return jnp.where(jnp.abs(move) < precision() ** 0.25, shift * mean, quotient)
+        """q = (φ(h₀ + γ d) − φ(h₀)) / γ, free of cancellation down to γ = 0."""
+        return _change(shift, (self, initial, richness))
 
     def smoothed(self, width: Scalar, *, matched: bool = True) -> "Activation":
         """φ averaged over a shift of standard deviation `width`, which gives a kink a φ″."""
         return Activation(_BoxAverage(self.function, width * 3**0.5), f"smoothed {self.name}")
+
+
+def _change_value(shift: Array, rest: tuple[Activation, Array, Scalar]) -> Array:
+    """Over a short move, q is d times Simpson's mean of φ′."""
+    activation, initial, richness = rest
+    move, slope = richness * shift, activation.slope
+    h = initial + move
+    mean = (slope(initial) + 4 * slope(initial + move / 2) + slope(h)) / 6
+    quotient = (activation(h) - activation(initial)) * divide(jnp.ones(()), richness)
+    return jnp.where(jnp.abs(move) < precision() ** 0.25, shift * mean, quotient)
+
+
+_change = eqx.filter_custom_jvp(_change_value)
+
+
+@_change.def_jvp
+def _change_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # ∂q/∂d is just φ′(h), at a fraction of the cost of differentiating both branches.
+    (shift, rest), (shift_dot, rest_dot) = primals, tangents
+    activation, initial, richness = rest
+    tangent = jnp.zeros_like(shift)
+    if shift_dot is not None:
+        tangent = _slope(activation.function, initial + richness * shift) * shift_dot
+    if jax.tree.leaves(rest_dot):
+        tangent += eqx.filter_jvp(lambda r: _change_value(shift, r), (rest,), (rest_dot,))[1]
+    return _change(shift, rest), tangent
 
 
 class _BoxAverage(eqx.Module):

@@ -140,6 +140,7 @@ class GradientFlow(eqx.Module):
         rtol, atol: the integrator's tolerances. By default both are 1e-4 for solvers that
             sample, which is far below their error bars, and 1e-6 for `Exact`.
         max_steps: the most steps that the integrator may take between two records.
+        reverse_only: give up `jvp`, for a `grad` that is several times faster.
     """
 
     duration: Float[Array, "*phase"]
@@ -148,6 +149,7 @@ class GradientFlow(eqx.Module):
     rtol: float | None = eqx.field(static=True)
     atol: float | None = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
+    reverse_only: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -158,6 +160,7 @@ class GradientFlow(eqx.Module):
         rtol: float | None = None,
         atol: float | None = None,
         max_steps: int = 4096,
+        reverse_only: bool = False,
     ):
         self.duration = real(duration, "duration", minimum=0.0)
         if self.duration.ndim > 1:
@@ -167,6 +170,7 @@ class GradientFlow(eqx.Module):
         self.rtol = None if rtol is None else tolerance(rtol, "rtol")
         self.atol = None if atol is None else tolerance(atol, "atol")
         self.max_steps = whole(max_steps, "max_steps")
+        self.reverse_only = bool(reverse_only)
 
 
 def tolerance(value: float, name: str) -> float:

@@ -1,8 +1,10 @@
 """Gradient flow: diffrax integrates the velocity that gradient descent steps along."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -44,37 +46,48 @@ class _Scouting(diffrax.AbstractWrappedSolver, diffrax.AbstractAdaptiveSolver):
         return self.solver.func(terms, t0, y0, args)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        return self.solver.init(terms, t0, t1, y0, args), args[2]
+        return self.solver.init(terms, t0, t1, y0, args), args.memory
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        (stage, duration, _), (inner, memory) = args, solver_state
-        rate = duration * (t1 - t0) / _SCOUTING_STEPS
+        inner, memory = solver_state
+        rate = args.duration * (t1 - t0) / _SCOUTING_STEPS
         clock = Clock(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
         scout = jax.lax.fori_loop(
-            0, _SCOUTING_STEPS + 1, lambda _, s: stage.step(s, rate, clock)[0], State(y0, memory)
+            0,
+            _SCOUTING_STEPS + 1,
+            lambda _, state: args.stage.step(state, rate, clock)[0],
+            State(args.parameters(y0), memory),
         )
-        args = stage, duration, scout.memory
+        args = dataclasses.replace(args, memory=scout.memory)
         y1, error, dense, inner, result = self.solver.step(terms, t0, t1, y0, args, inner, True)
         return y1, error, dense, (inner, scout.memory), result
 
 
-def _field(time: Any, parameters: Any, args: tuple[Stage, Scalar, Any]) -> Any:
-    """Time runs from 0 to 1, so the duration is an ordinary factor with an ordinary gradient."""
-    stage, duration, memory = args
-    return jax.tree.map(lambda v: duration * v, stage.velocity(State(parameters, memory))[0])
+class _Stretch(eqx.Module):
+    """Time runs from 0 to 1, so the duration is an ordinary factor with an ordinary gradient.
+
+    diffrax gets the parameters as a flat list, since its buffers reject empty tuples.
+    """
+
+    stage: Stage
+    duration: Scalar
+    memory: Any
+    structure: Any = eqx.field(static=True)
+
+    def parameters(self, leaves: list[Array]) -> Any:
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def _field(time: Any, leaves: list[Array], stretch: _Stretch) -> list[Array]:
+    velocity = stretch.stage.velocity(State(stretch.parameters(leaves), stretch.memory))[0]
+    return [stretch.duration * v for v in jax.tree.leaves(velocity)]
 
 
 def _worst_rms(error: Any) -> Scalar:
     leaves = [leaf for leaf in jax.tree.leaves(error) if leaf.size]
     return root(jnp.max(jnp.stack([jnp.mean(leaf**2) for leaf in leaves])))
-
-
-def _readout_rms(error: Any) -> Scalar:
-    """At a kink some neuron's velocity is always jumping, and no step is small enough for it.
-    The readout's velocity stays continuous, and it feels any error in the outputs."""
-    return _worst_rms(error.readout)
 
 
 def flow(
@@ -93,26 +106,35 @@ def flow(
     kinked = problem.network.activation.kinked and hasattr(state.parameters, "readout")
     scouting = bool(jax.tree.leaves(state.memory))
     method = (diffrax.Bosh3 if kinked else diffrax.Tsit5)(scan_kind="bounded")
+    adjoint = diffrax.RecursiveCheckpointAdjoint if training.reverse_only else diffrax.DirectAdjoint
+    leaves, structure = jax.tree.flatten(state.parameters)
+
+    def norm(error: list[Array]) -> Scalar:
+        # At a kink some neuron's velocity is always jumping, and no step is small enough for it.
+        # The readout's velocity stays continuous, and it feels any error in the outputs.
+        return _worst_rms(jax.tree.unflatten(structure, error).readout if kinked else error)
+
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(_field),
         _Scouting(method) if scouting else method,
         t0=0.0,
         t1=jnp.where(status.ok & (fraction > 0), 1.0, 0.0),
         dt0=1.0,
-        y0=state.parameters,
-        args=(stage, fraction * problem.durations[phase], state.memory),
+        y0=leaves,
+        args=_Stretch(stage, fraction * problem.durations[phase], state.memory, structure),
         saveat=diffrax.SaveAt(t1=True, solver_state=scouting),
         stepsize_controller=diffrax.PIDController(
             rtol=training.rtol or accuracy,
             atol=(training.atol or accuracy) * problem.target_scale,
-            norm=_readout_rms if kinked else _worst_rms,
+            norm=norm,
         ),
-        adjoint=diffrax.DirectAdjoint(),  # the only one with both forward and reverse mode
+        adjoint=adjoint(),
         max_steps=training.max_steps,
         throw=False,
     )
     memory = solution.solver_state[1] if scouting else state.memory  # type: ignore[index]
-    state = stage.leave(State(jax.tree.map(lambda y: y[0], solution.ys), memory))
+    parameters = jax.tree.unflatten(structure, jax.tree.map(lambda y: y[0], solution.ys))
+    state = stage.leave(State(parameters, memory))
     status = note(status, model.failure(state), phase)
     failed = solution.result != diffrax.RESULTS.successful
     status = note(status, code_if(failed, Code.INTEGRATION_FAILED), phase)
