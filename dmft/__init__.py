@@ -2,6 +2,8 @@
 
 from . import analysis, data, theories
 from .analysis._compare import compare
+from .analysis._gradient import gradient
+from .analysis._tune import tune
 from .equations._lazy import lazy_kernels
 from .equations._order_parameters import OrderParameters
 from .equations._saddle_point import SaddlePoint
@@ -38,7 +40,9 @@ __all__ = [
     "analysis",
     "compare",
     "data",
+    "gradient",
     "lazy_kernels",
     "solve",
     "theories",
+    "tune",
 ]

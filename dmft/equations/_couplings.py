@@ -98,7 +98,7 @@ class SampledCoupling(Coupling):
     """W₀ as a matrix, and M = learnedᵀ U / S on the basis U of the features that it has met.
 
     Only the time integral of the backward signal moves anything, and `learned` holds that
-    integral exactly, so the backward signal needs no basis. With no `basis`, U is √S × the identity and
+    integral exactly, so the backward signal needs no basis. With no `basis`, U is √S I, and
     `learned` is a dense S × S matrix.
     """
 

@@ -1,0 +1,164 @@
+"""A gradient with its error bar, checked against a finite difference."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Float, PRNGKeyArray, PyTree
+
+from ..problem._arrays import precision, whole
+from ..problem._status import SolveError
+from ..problem._training import tolerance as above_zero
+from ..solvers._estimate import Estimate
+from ..solvers._model import Solver, as_key
+from ..solvers._record import Record
+from ._objective import Quantity, Setup, objective_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    """What `dmft.gradient` returns.
+
+    Attributes:
+        value, stderr: the gradient and its standard error, each shaped like the settings.
+        objective: the objective itself.
+        predicted, measured: the objective's slope along the gradient, from the gradient and from
+            a finite difference. `measured` is None where no solve nearby succeeded.
+        passed: whether the two agree.
+    """
+
+    value: PyTree
+    stderr: PyTree
+    objective: Estimate
+    predicted: Estimate
+    measured: Estimate | None
+    passed: bool
+
+    def __str__(self) -> str:
+        leaves = jax.tree.leaves_with_path(self.value), jax.tree.leaves(self.stderr)
+        with np.printoptions(threshold=8):
+            lines = [
+                f"gradient{jax.tree_util.keystr(path)}: {Estimate(value, stderr, 1)}"
+                for (path, value), stderr in zip(*leaves, strict=True)
+            ]
+        verdict = "passed" if self.passed else "FAILED"
+        check = f"check {verdict}: slope {self.predicted}, finite difference {self.measured}"
+        return "\n".join([f"objective: {self.objective}", *lines, check])
+
+
+def gradient(
+    objective: Quantity,
+    problem: Setup,
+    settings: PyTree,
+    *,
+    solver: Solver | None = None,
+    record: Record = Record(per_phase=1),  # noqa: B008 (it is immutable)
+    draws: int = 8,
+    step: float = 0.05,
+    tolerance: float = 0.1,
+    key: PRNGKeyArray | int | None = None,
+) -> Gradient:
+    """The gradient of `objective(solve(*problem(settings)))`, with an error bar and a check.
+
+    The check moves the settings along the gradient, each in proportion to its own size, and warns
+    if the objective does not change as predicted.
+
+    Args:
+        objective: from a Solution to a number or an Estimate, such as `analysis.forgetting`.
+        problem: from the settings to (network, tasks, training).
+        settings: a number, an array, or any pytree of them.
+        solver: `Causal(replicas=4)` by default.
+        record: what the objective needs. By default the ends of the phases.
+        draws: independent solves, whose scatter gives the error bars. `Exact` makes one.
+        step: the largest relative move of a setting in the check.
+        tolerance: the relative disagreement that the check allows beyond its error bar.
+    """
+    function, arrays = objective_of(objective, problem, settings, solver, record)
+    step, tolerance = above_zero(step, "step"), above_zero(tolerance, "tolerance")
+    draws = 1 if function.solver._exact else whole(draws, "draws", minimum=2)
+    keys = jax.random.split(as_key(key), draws)
+    point, unravel = ravel_pytree(arrays)
+    found = [function.with_gradient(arrays, key) for key in keys]
+    values = np.array([value for value, _ in found], float)
+    slopes = np.array([ravel_pytree(slope)[0] for _, slope in found], float)
+
+    directions = _directions(arrays, slopes)
+    predicted = np.sum(directions * slopes, axis=1)
+    differences = np.array(
+        [
+            _difference(lambda h, d=d, k=k: function(unravel(point + h * d), k), value, step)  # type: ignore[misc]
+            for d, k, value in zip(directions, keys, values, strict=True)
+        ]
+    )
+    measured, passed = None, False
+    if np.isfinite(differences).all():
+        measured, gap = _mean(differences[:, 0]), _mean(predicted - differences[:, 0])
+        allowed = tolerance * abs(measured.value) + abs(differences[:, 1].mean())
+        allowed += 16 * precision() * abs(values.mean()) / step
+        low, high = gap.interval(0.99)
+        passed = bool(low <= allowed and high >= -allowed)
+    mean = _mean(slopes)
+    assert mean.stderr is not None
+    result = Gradient(
+        unravel(mean.value), unravel(mean.stderr), _mean(values), _mean(predicted), measured, passed
+    )
+    if not passed:
+        warnings.warn(_complaint(result), stacklevel=2)
+    return result
+
+
+def _mean(draws: Float[np.ndarray, "draw *shape"]) -> Estimate:
+    stderr = draws.std(axis=0) / max(len(draws) - 1, 1) ** 0.5
+    return Estimate(jnp.asarray(draws.mean(axis=0)), jnp.asarray(stderr), len(draws))
+
+
+def _directions(
+    arrays: PyTree, slopes: Float[np.ndarray, "draw setting"]
+) -> Float[np.ndarray, "draw setting"]:
+    """The gradient in the settings' logarithms, so that no weight or rate crosses 0.
+
+    A draw's direction comes from the other draws, lest its own noise count as slope.
+    """
+    sizes = jax.tree.map(lambda leaf: abs(leaf) if leaf.any() else jnp.ones_like(leaf), arrays)
+    size = np.asarray(ravel_pytree(sizes)[0])
+    relative = size * (slopes.sum(axis=0) - slopes if len(slopes) > 1 else slopes)
+    relative = np.where(relative.any(axis=1, keepdims=True), relative, 1.0)
+    return size * relative / np.abs(relative).max(axis=1, keepdims=True)
+
+
+def _difference(along: Callable, value: float, step: float) -> tuple[float, float]:
+    """The slope of `along` at 0, and the scale of its truncation error.
+
+    It is one-sided at the edge of a setting's range, and NaN if neither side can be solved.
+    """
+
+    def at(move: float) -> float:
+        try:
+            return float(along(move))
+        except (ValueError, SolveError):
+            return np.nan
+
+    above, below = at(step), at(-step)
+    if np.isfinite(above + below):
+        return (above - below) / (2 * step), above + below - 2 * value
+    step, far = (step, above) if np.isfinite(above) else (-step, below)
+    near = at(step / 2)
+    return (4 * near - far - 3 * value) / step, 4 * (far + value - 2 * near)
+
+
+def _complaint(result: Gradient) -> str:
+    if result.measured is None:
+        return (
+            "The gradient could not be checked: the solves on both sides of these settings failed. "
+            "Pass a smaller `step`, or lower `learning_rate`."
+        )
+    return (
+        f"The gradient fails its check: it predicts a slope of {result.predicted} along itself, "
+        f"and a finite difference finds {result.measured}. Likely causes are an array of settings "
+        "under a kinked activation, an objective with steps (such as accuracy), and training at "
+        "the edge of stability."
+    )
