@@ -1,0 +1,67 @@
+"""Problems and comparisons that many tests share."""
+
+import json
+import os
+import pathlib
+
+import numpy as np
+import pytest
+
+import dmft
+
+REFERENCE = pathlib.Path(__file__).parent / "reference"
+ENDS = dmft.Record(per_phase=1)
+DESCENT = dmft.GradientDescent(learning_rate=0.4, steps=20)
+
+needs_mnist = pytest.mark.skipif(
+    not (pathlib.Path(os.environ.get("DMFT_DATA", "")) / "mnist").is_dir(),
+    reason="DMFT_DATA does not name a folder that holds mnist/",
+)
+
+
+def names(prefix):
+    found = sorted(path.stem for path in REFERENCE.glob(f"{prefix}*.json"))
+    assert found
+    return found
+
+
+def reference(name):
+    """A reference file, and the problem that it describes."""
+    case = json.loads((REFERENCE / f"{name}.json").read_text())
+    kind = dmft.GradientFlow if "duration" in case["training"] else dmft.GradientDescent
+    tasks = [dmft.Task(t["x"], t["y"]) for t in case["tasks"]] if case["tasks"] else paper_tasks()
+    return case, (dmft.MLP(**case["network"]), tasks, kind(**case["training"]))
+
+
+def reference_error(case, solution):
+    return rms(solution.outputs[np.array(solution.phase_ends)], case["outputs_after_each_task"])
+
+
+def paper_tasks():
+    mnist = dmft.data.load("mnist")
+    labels = np.asarray(mnist.labels)
+    rows = np.concatenate([np.flatnonzero(labels == digit)[:3] for digit in range(10)])
+    x = np.asarray(mnist.x[rows]).reshape(30, -1)
+    order = np.random.default_rng(0).permutation(784)
+    return [dmft.Task(x, labels[rows]), dmft.Task(x[:, order], labels[rows])]
+
+
+def random_tasks(sizes=(4, 4), inputs=10, outputs=1, test=0, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def draw(size):
+        return rng.normal(size=(size, inputs)), rng.choice([-1.0, 1.0], (size, outputs))
+
+    return [dmft.Task(*draw(size), test=draw(test) if test else None) for size in sizes]
+
+
+def rms(a, b=0):
+    return float(np.sqrt(np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2)))
+
+
+def assert_agree(a, b, name="outputs"):
+    """Within three joint standard errors in RMS, which must be small beside the values."""
+    first, second = (s.estimate(lambda s: getattr(s, name)) for s in (a, b))
+    error = np.hypot(rms(first.stderr), rms(second.stderr))
+    assert error < 0.03 * rms(first.value), "the error bars are too wide to show anything"
+    assert rms(first.value, second.value) < 3 * error

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+import dmft
+
+DIGITS = dmft.data.load("digits")
+
+
+def test_permuted_tasks_shuffle_the_same_examples_and_their_test_set():
+    first, second, third = dmft.data.permuted(DIGITS, num_tasks=3, per_class=3, test_per_class=2)
+    assert first.labels.tolist() == np.repeat(range(10), 3).tolist()
+    assert len(first.test.x) == 20
+
+    def pixels(task):
+        columns = np.concatenate([task.x, task.test.x]).reshape(50, 64).T
+        return sorted(map(tuple, columns))
+
+    assert pixels(first) == pixels(second) == pixels(third)
+    assert np.mean(first.x != second.x) > 0.4
+    assert np.mean(second.x != third.x) > 0.4
+
+
+@pytest.mark.parametrize(("similarity", "side"), [(1.0, 0), (0.75, 4), (0.0, 8)])
+def test_similarity_shuffles_the_central_square(similarity, side):
+    image = dmft.Task(np.arange(64.0).reshape(1, 8, 8), [0.0])
+    tasks = dmft.data.permuted(image, num_tasks=20, similarity=similarity)
+    moved = np.any([task.x[0] != image.x[0] for task in tasks], axis=0)
+    np.testing.assert_array_equal(moved, np.pad(np.ones((side, side), bool), 4 - side // 2))
+
+
+def test_a_seed_fixes_the_draw_and_the_label_can_be_the_target():
+    one, same, other = (
+        dmft.data.permuted(DIGITS, per_class=1, target="label", seed=seed)[1] for seed in (1, 1, 2)
+    )
+    np.testing.assert_array_equal(one.x, same.x)
+    assert np.any(one.x != other.x)
+    assert one.y[:, 0].tolist() == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("scenario", "labels", "columns", "head"),
+    [("class", [2, 3], 10, None), ("task", [2, 3], 10, (2, 3)), ("domain", [0, 1], 2, None)],
+)
+def test_split_scenarios(scenario, labels, columns, head):
+    tasks = dmft.data.split(DIGITS, per_class=1, scenario=scenario)
+    assert len(tasks) == 5
+    assert tasks[1].labels.tolist() == tasks[1].test.labels.tolist() == labels
+    assert (tasks[1].y.shape[1], tasks[1].outputs) == (columns, head)
+
+
+def test_split_without_a_draw_loses_no_example():
+    tasks = dmft.data.split(DIGITS, num_tasks=3)
+    assert sum(len(task.x) for task in tasks) == 1437
+    assert sum(len(task.test.x) for task in tasks) == 360
+
+
+@pytest.mark.parametrize("similarity", [-1.0, 0.0, 0.4, 1.0])
+def test_similar_tasks_have_their_gram_matrix(similarity):
+    tasks = dmft.data.similar(similarity=similarity, examples=3, dimension=9)
+    x = np.concatenate([task.x for task in tasks])
+    expected = np.kron([[1, similarity], [similarity, 1]], np.eye(3))
+    np.testing.assert_allclose(x @ x.T / 9, expected, atol=1e-5)
+
+
+def test_normalize_uses_the_training_scale_for_the_test_set():
+    scaled = dmft.data.load("digits", normalize=True)
+    assert np.mean(scaled.x**2) == pytest.approx(1, rel=1e-5)
+    np.testing.assert_allclose(scaled.test.x, DIGITS.test.x * scaled.x.max(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: dmft.data.load("mnits"), "Did you mean 'mnist'"),
+        (lambda: dmft.data.permuted(DIGITS, per_class=500), "class 0 has only 143"),
+        (lambda: dmft.data.permuted(DIGITS, similarity=2), "between 0 and 1"),
+        (lambda: dmft.data.split(DIGITS, num_tasks=11), "only 10 classes"),
+        (lambda: dmft.data.split(DIGITS, classes=[[0, 12]]), "Unknown class 12"),
+    ],
+)
+def test_impossible_sequences_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from cases import DESCENT, ENDS, random_tasks, reference
+
+import dmft
+
+
+def derived(solution):
+    ratio = solution.loss_matrix[-1, 0] / solution.loss_matrix[0, 1]
+    return solution.outputs[1:], solution.loss_matrix, ratio
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["one_layer_relu", "one_layer_cross_entropy"])
+def test_95_percent_intervals_cover_a_precise_answer(name):
+    _, problem = reference(name)
+    truth = derived(dmft.solve(*problem, dmft.Causal(samples=2**16), record=ENDS, key=1000))
+    covered = []
+    for key in range(100):
+        solution = dmft.solve(*problem, record=ENDS, key=key)
+        intervals = [solution.estimate(lambda s, k=k: derived(s)[k]).interval() for k in range(3)]
+        inside = zip(intervals, truth, strict=True)
+        covered.append([np.mean((low <= value) & (value <= high)) for (low, high), value in inside])
+    coverage = np.mean(covered, axis=0)
+    print(name, coverage)
+    assert np.all((coverage >= 0.9) & (coverage <= 0.99))
+
+
+def test_a_limit_pools_outputs_and_real_networks_pool_losses():
+    tasks = random_tasks()
+
+    def first_loss(outputs):
+        return 0.5 * np.mean((outputs[..., :4, :] - tasks[0].y) ** 2, axis=(-2, -1))
+
+    limit = dmft.solve(dmft.MLP(), tasks, DESCENT, dmft.Causal(samples=64, replicas=5))
+    np.testing.assert_allclose(limit.loss[:, 0], first_loss(limit.outputs), atol=1e-6)
+    finite = dmft.solve(dmft.MLP(), tasks, DESCENT, dmft.FiniteWidth(width=64, replicas=5))
+    losses = first_loss(np.asarray(finite.replicas.outputs))
+    np.testing.assert_allclose(finite.loss[:, 0], losses.mean(axis=0), atol=1e-6)
+    expected = np.std(losses, axis=0, ddof=1) / 5**0.5
+    np.testing.assert_allclose(finite.loss_stderr[:, 0], expected, atol=1e-6)
+
+
+def test_pairing_tightens_a_difference():
+    low, high = (
+        dmft.solve(dmft.MLP(richness=richness), *reference("one_layer_relu")[1][1:], record=ENDS)
+        for richness in (1.0, 1.05)
+    )
+    paired = high.estimate(lambda a, b: a.loss[-1, 0] - b.loss[-1, 0], low)
+    assert 0 < paired.stderr < 0.3 * high.loss_stderr[-1, 0]
+
+
+def test_one_replica_has_no_error_bar():
+    solution = dmft.solve(dmft.MLP(), random_tasks(), DESCENT, dmft.Causal(replicas=1))
+    assert solution.outputs_stderr is None
+    with pytest.raises(ValueError, match="One replica has no error bar"):
+        dmft.analysis.forgetting(solution).interval()

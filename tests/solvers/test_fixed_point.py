@@ -1,0 +1,126 @@
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import DESCENT, ENDS, assert_agree, random_tasks, reference, reference_error, rms
+
+import dmft
+
+SMALL = dict(samples=512, replicas=4)
+LONG = dmft.GradientDescent(learning_rate=0.4, steps=60)
+
+
+def test_the_same_draws_give_causals_answer_to_the_tolerance():
+    problem = dmft.MLP(activation="tanh", richness=2), random_tasks(), LONG
+    iterated = dmft.solve(*problem, dmft.FixedPoint(tolerance=1e-5, **SMALL))
+    causal = dmft.solve(*problem, dmft.Causal(**SMALL))
+    assert np.abs(iterated.replicas.outputs - causal.replicas.outputs).max() < 1e-4
+    residuals = iterated.stats["residuals"]
+    assert residuals[:, 0].min() > 1e-2
+    assert residuals[:, -1].max() <= 1e-5
+
+
+def test_windows_shrink_where_a_long_one_fails():
+    problem = dmft.MLP(richness=4), random_tasks(), LONG
+    rigid = dmft.FixedPoint(window=60, adapt=False, max_iterations=8, **SMALL)
+    with pytest.raises(dmft.SolveError, match=r"did not converge at step 0 of task 0.*Causal"):
+        dmft.solve(*problem, rigid)
+    adapted = dmft.solve(*problem, dataclasses.replace(rigid, adapt=True))
+    causal = dmft.solve(*problem, dmft.Causal(**SMALL))
+    assert adapted.stats["rejected_windows"].min() > 0
+    assert rms(adapted.outputs, causal.outputs) < rms(causal.outputs_stderr)
+
+
+@pytest.mark.slow
+def test_the_equations_can_be_iterated_by_hand():
+    problem = dmft.MLP(activation="tanh"), random_tasks(), DESCENT
+    order, window = dmft.FixedPoint(samples=512).prepare(*problem)
+    equations = eqx.filter_jit(dmft.SaddlePoint())
+    assert dmft.SaddlePoint().residual(order, window) > 1e-2
+    for _ in range(41):  # each pass settles one more step
+        order = equations(order, window)
+    assert isinstance(order, dmft.OrderParameters)
+    assert dmft.SaddlePoint().residual(order, window) < 1e-5
+    limit = dmft.solve(*problem, record=dmft.Record(every=1))
+    assert rms(order.outputs, limit.outputs) < 0.02
+
+
+class Anchored(dmft.SaddlePoint):
+    """A pull towards the initial weights."""
+
+    strength: jax.Array
+
+    def velocity(self, neurons, signal, gradients):
+        free = super().velocity(neurons, signal, gradients)
+        return jax.tree.map(lambda v, moved: v - self.strength * moved, free, neurons.parameters)
+
+
+@pytest.mark.parametrize("solver", [dmft.FixedPoint, dmft.Causal])
+def test_a_subclass_adds_a_term(solver):
+    """Against a linear network with that pull, whose weights are their own Gaussian coordinates."""
+    tasks, rate, strength = random_tasks(), 0.4, 0.1
+    x = np.concatenate([task.x for task in tasks]) / 10**0.5
+    first, readout = np.eye(11)[:10], np.eye(11)[10]
+    for task, rows in zip(tasks, (x[:4], x[4:]), strict=True):
+        for _ in range(20):
+            force = rows.T @ (task.y[:, 0] - rows @ first @ readout) / 4
+            first, readout = (
+                first + rate * (np.outer(force, readout) - strength * (first - np.eye(11)[:10])),
+                readout + rate * (force @ first - strength * (readout - np.eye(11)[10])),
+            )
+    solver = solver(equations=Anchored(jnp.array(strength)), **SMALL)
+    solution = dmft.solve(dmft.MLP(activation="linear"), tasks, DESCENT, solver, record=ENDS)
+    np.testing.assert_allclose(solution.outputs[-1, :, 0], x @ first @ readout, atol=3e-4)
+
+
+class Unresponsive(dmft.SaddlePoint):
+    def _probe(self, kernels, signals, window):
+        paths, *reactions = super()._probe(kernels, signals, window)
+        paths = dataclasses.replace(paths, reflexes=jax.tree.map(jnp.zeros_like, paths.reflexes))
+        return paths, *jax.tree.map(jnp.zeros_like, reactions)
+
+
+@pytest.mark.slow
+def test_dropping_the_responses_fails():
+    case, problem = reference("deep_tanh")
+    solver = dmft.FixedPoint(replicas=8, equations=Unresponsive)
+    solution = dmft.solve(*problem, solver, record=ENDS)
+    error = reference_error(case, solution)
+    assert error > max(2 * case["tolerance_rms"], 4 * rms(solution.outputs_stderr[1:]))
+
+
+@pytest.mark.slow
+def test_two_time_kernels_and_responses_at_depth():
+    training = dmft.GradientDescent(learning_rate=0.5, steps=5)
+    problem = dmft.MLP(depth=2, activation="tanh"), random_tasks((2, 2)), training
+    record = dmft.Record(every=1, kernels=True)
+    two_time = dataclasses.replace(record, two_time=True)
+    iterated = dmft.solve(*problem, dmft.FixedPoint(replicas=8), record=two_time)
+    causal = dmft.solve(*problem, record=record)
+    for name in ("outputs", "feature_kernel", "gradient_kernel"):
+        assert_agree(iterated, causal, name)
+    found = iterated.two_time
+    equal_times = np.einsum("ltitj->tlij", found.feature_kernel)
+    np.testing.assert_allclose(equal_times, iterated.feature_kernel, atol=1e-5)
+    response = np.asarray(found.forward_response[0, ..., 0])
+    assert not np.triu(np.abs(response).sum(axis=(1, 3))).any()
+    # A kick to r moves the first layer at the next step: A = η γ Δ Kˣ E[φ′ φ′], and E = G/E[z²].
+    x, y = (np.asarray(getattr(problem[1][0], name))[0] for name in "xy")
+    square = np.mean(x**2)
+    points, weights = np.polynomial.hermite_e.hermegauss(60)
+    slopes = np.average(np.cosh(points * square**0.5) ** -4, weights=weights)
+    assert response[1, 0, 0, 0] == pytest.approx(0.5 * y[0] / 2 * square * slopes, rel=0.15)
+
+
+def test_a_problem_too_large_for_two_time_kernels_is_refused():
+    training = dmft.GradientDescent(learning_rate=0.1, steps=500)
+    with pytest.raises(MemoryError, match=r"TB of memory.*500 examples × 1,000 steps.*Causal"):
+        dmft.solve(dmft.MLP(depth=2), random_tasks((250, 250)), training, dmft.FixedPoint())
+
+
+def test_a_tolerance_beyond_float32_is_refused():
+    with pytest.raises(ValueError, match="finer than float32"):
+        dmft.solve(dmft.MLP(), random_tasks(), DESCENT, dmft.FixedPoint(tolerance=1e-9))

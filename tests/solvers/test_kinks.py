@@ -1,0 +1,72 @@
+"""Derivatives through ReLU, where autodiff of the dynamics is wrong."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import ENDS, reference
+
+import dmft
+
+CASE, (_, TASKS, TRAINING) = reference("relu_gradient")
+slow = pytest.mark.slow
+
+
+def loss(richness=1.0, rates=0.5, solver=None, tasks=TASKS, **network):
+    training = dmft.GradientDescent(learning_rate=rates, steps=60)
+    network = dmft.MLP(richness=richness, **network)
+    return dmft.solve(network, tasks, training, solver, record=ENDS).loss_matrix[-1, 0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param(dict(solver=dmft.FixedPoint()), marks=slow),
+        pytest.param(dict(activation=lambda h: jnp.maximum(h, 0)), marks=slow),
+        pytest.param(dict(solver=dmft.FiniteWidth(width=16384, replicas=16)), marks=slow),
+    ],
+)
+def test_the_reference_derivative(options):
+    value, derivative = jax.value_and_grad(loss)(1.0, **options)
+    assert value == pytest.approx(loss(**options), abs=1e-6)
+    assert value == pytest.approx(CASE["value"], rel=0.01)
+    assert derivative == pytest.approx(
+        CASE["derivative_in_richness"], rel=CASE["tolerance_relative"]
+    )
+
+
+@slow
+def test_the_same_under_jit_vmap_and_jvp():
+    points = jnp.array([0.0, 1.0])
+    backward = jax.jit(jax.vmap(jax.grad(loss)))(points)
+    forward = jax.jvp(loss, (1.0,), (1.0,))[1]
+    assert backward[0] == 0  # the limit is even in the richness
+    for derivative in (backward[1], forward):
+        assert derivative == pytest.approx(CASE["derivative_in_richness"], rel=0.1)
+
+
+def test_arrays_obey_the_scaling_law_of_relu():
+    """Targets × s is richness × s with the loss × s², so y·∇ = 2 loss + γ ∂/∂γ."""
+
+    def of_targets(y):
+        return loss(tasks=[dmft.Task(task.x, part) for task, part in zip(TASKS, y, strict=True)])
+
+    y = jnp.stack([task.y for task in TASKS])
+    value, gradient = jax.value_and_grad(of_targets)(y)
+    assert value == pytest.approx(loss(), abs=1e-6)
+    in_richness = jnp.vdot(gradient, y) - 2 * value
+    assert in_richness == pytest.approx(CASE["derivative_in_richness"], rel=0.3)
+
+
+@slow
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_zero_example_and_a_repeated_one_have_finite_gradients(depth):
+    x = TASKS[0].x.at[0].set(0).at[1].set(TASKS[0].x[2])
+    solver = dmft.Causal(samples=512, replicas=2)
+
+    def of_inputs(x):
+        return loss(tasks=[dmft.Task(x, TASKS[0].y), TASKS[1]], solver=solver, depth=depth)
+
+    gradient = jax.grad(of_inputs)(x)
+    assert 0 < np.abs(gradient).max() < 1

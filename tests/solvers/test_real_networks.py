@@ -1,0 +1,113 @@
+"""The limit against networks that are trained by autodiff, with every setting off its default."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from cases import DESCENT, ENDS, assert_agree, random_tasks, rms
+
+import dmft
+
+slow = pytest.mark.slow
+SCALES = dict(
+    richness=0.8,
+    weight_scale=1.2,
+    bias_scale=0.5,
+    output_bias_scale=0.6,
+    weight_init=0.9,
+    bias_init=1.3,
+    readout_init=0.7,
+)
+FULL = dmft.Record(per_phase=2, per_output=True)
+
+
+def assert_all_agree(limit, finite):
+    for name in ("outputs", "test_outputs", "feature_kernel", "gradient_kernel", "ntk"):
+        assert_agree(limit, finite, name)
+
+
+@pytest.mark.parametrize("solver", [dmft.Causal, dmft.FixedPoint])
+@pytest.mark.parametrize("inputs", [10, 3], ids=["fields", "weights"])
+def test_one_layer(solver, inputs):
+    tasks = random_tasks((5, 3), inputs, outputs=2, test=3)
+    tasks[0] = dmft.Task(tasks[0].x, tasks[0].y, weights=[1, 2, 0, 1, 3], test=tasks[0].test)
+    rates = [0.3, optax.cosine_decay_schedule(0.5, 20), 0.2]
+    phases = [0, {0: 0.3, 1: 1.0}, 0]
+    training = dmft.GradientDescent(learning_rate=rates, steps=[15, 20, 5], phases=phases)
+    problem = dmft.MLP(**SCALES), tasks, training
+    finite = dmft.solve(*problem, dmft.FiniteWidth(width=8192, replicas=16), record=FULL)
+    assert_all_agree(dmft.solve(*problem, solver(), record=FULL), finite)
+
+
+@slow
+def test_heads_with_a_custom_loss_and_activation():
+    first, second = random_tasks(outputs=2)
+    tasks = [
+        dmft.Task(first.x, first.y, outputs=[0, 1]),
+        dmft.Task(second.x, second.y[:, 0], outputs=[2]),
+    ]
+    training = dmft.GradientDescent(
+        learning_rate=0.4, steps=20, loss=lambda f, y: jnp.log(jnp.cosh(f - y))
+    )
+    problem = dmft.MLP(activation=lambda h: jnp.clip(h, -1, 1)), tasks, training
+    limit = dmft.solve(*problem, record=ENDS)
+    assert_agree(limit, dmft.solve(*problem, dmft.FiniteWidth(width=8192), record=ENDS))
+    assert rms(limit.outputs[1, :, 2]) < 0.01 < rms(limit.outputs[2, :, 2])
+
+
+@pytest.mark.parametrize(
+    ("activation", "skip", "solver"),
+    [
+        pytest.param("relu", True, dmft.Causal(), marks=slow),
+        pytest.param("tanh", False, dmft.Causal(), marks=slow),
+        pytest.param("tanh", True, dmft.FixedPoint(replicas=8), marks=slow),
+        pytest.param("linear", True, dmft.Exact(), marks=slow),
+        pytest.param("linear", False, dmft.Exact(), marks=slow),
+    ],
+)
+def test_depth(activation, skip, solver):
+    network = dmft.MLP(depth=3, activation=activation, skip=skip, **SCALES)
+    training = dmft.GradientDescent(learning_rate=0.15, steps=10)
+    problem = network, random_tasks((3, 3), outputs=2, test=2), training
+    finite = dmft.solve(*problem, dmft.FiniteWidth(width=512, replicas=48), record=FULL)
+    assert_all_agree(dmft.solve(*problem, solver, record=FULL), finite)
+
+
+@slow
+def test_deep_cross_entropy():
+    tasks = [dmft.Task(t.x, labels=[0, 1, 2, 1], classes=3) for t in random_tasks()]
+    training = dmft.GradientDescent(learning_rate=0.5, steps=20, loss="cross_entropy")
+    problem = dmft.MLP(depth=2, bias_scale=0.3), tasks, training
+    finite = dmft.solve(*problem, dmft.FiniteWidth(replicas=24), record=ENDS)
+    assert_agree(dmft.solve(*problem, record=ENDS), finite)
+
+
+@pytest.mark.parametrize("depth", [1, pytest.param(2, marks=slow)])
+def test_a_kink_does_not_stall_gradient_flow(depth):
+    problem = dmft.MLP(depth=depth), random_tasks(), dmft.GradientFlow(duration=8)
+    limit = dmft.solve(*problem, record=ENDS)
+    finite = dmft.solve(*problem, dmft.FiniteWidth(width=512, replicas=24), record=ENDS)
+    assert_agree(limit, finite)
+    assert max(s.stats["integrator_steps"].max() for s in (limit, finite)) < 300
+
+
+def test_a_real_network_is_smooth_down_to_richness_zero():
+    def outputs(richness):
+        network = dmft.MLP(activation="tanh", richness=richness)
+        return dmft.solve(network, random_tasks(), DESCENT, dmft.FiniteWidth(), record=ENDS).outputs
+
+    for richness in (1e-6, 1e-4, 1e-3):
+        np.testing.assert_allclose(outputs(richness), outputs(0), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("depth", "activation"),
+    [(1, "relu"), pytest.param(3, "tanh", marks=slow), pytest.param(3, "relu", marks=slow)],
+)
+def test_the_gap_falls_as_the_root_of_the_width(depth, activation):
+    network = dmft.MLP(depth=depth, activation=activation)
+    comparison = dmft.compare(network, random_tasks(), DESCENT, widths=(64, 256, 1024), replicas=32)
+    assert comparison.rate.stderr < 0.04
+    assert abs(comparison.rate.value + 0.5) < 3 * comparison.rate.stderr
+    assert comparison.width_for(float(comparison.gap.value[1])) == pytest.approx(256, rel=0.3)
+    assert "1,024" in str(comparison)

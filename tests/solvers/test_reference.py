@@ -1,0 +1,94 @@
+"""Answers computed by other codes. Each file's `source` says which."""
+
+import numpy as np
+import pytest
+from cases import ENDS, names, needs_mnist, paper_tasks, reference, reference_error, rms
+
+import dmft
+
+slow = pytest.mark.slow
+SAMPLERS = [dmft.Causal, dmft.FixedPoint]
+
+
+def meets(name, solver):
+    case, problem = reference(name)
+    solution = dmft.solve(*problem, solver, record=ENDS)
+    assert reference_error(case, solution) < case["tolerance_rms"]
+    return solution
+
+
+@pytest.mark.parametrize("solver", SAMPLERS)
+@pytest.mark.parametrize("name", names("one_layer"))
+def test_one_layer(name, solver):
+    meets(name, solver(samples=4096, replicas=16))
+
+
+@needs_mnist
+@pytest.mark.parametrize("solver", [dmft.Causal, pytest.param(dmft.FixedPoint, marks=slow)])
+def test_paper(solver):
+    meets("paper_mnist", solver(samples=4096, replicas=16))
+
+
+@slow
+@needs_mnist
+@pytest.mark.parametrize("richness", [0.001, 0.01, 0.1, 1.0, 3.0])
+def test_fixed_point_converges_on_the_papers_setting(richness):
+    training = dmft.GradientDescent(learning_rate=0.25, steps=1000)
+    problem = dmft.MLP(richness=richness), paper_tasks(), training
+    iterated, causal = (dmft.solve(*problem, s(samples=1024, replicas=4)) for s in SAMPLERS)
+    assert iterated.stats["residuals"][:, -1].max() <= 1e-4
+    assert rms(iterated.outputs, causal.outputs) < rms(causal.outputs_stderr)
+
+
+@pytest.mark.parametrize("name", ["deep_tanh", "deep_relu"])
+def test_deep_causal(name):
+    solution = meets(name, dmft.Causal(samples=4096, replicas=16))
+    assert solution.stats["rank"].max() < 100
+    assert 0 < solution.stats["truncated"].max() <= 0.05
+
+
+@slow
+def test_deep_tanh_fixed_point():
+    meets("deep_tanh", dmft.FixedPoint(samples=4096, replicas=16))
+
+
+@slow
+def test_deep_relu_fixed_point_says_that_it_smooths():
+    with pytest.warns(UserWarning, match="smoothed relu"):
+        solution = meets("deep_relu", dmft.FixedPoint(samples=4096, replicas=16))
+    assert "smoothed" in solution.notes[0]
+
+
+@pytest.mark.parametrize("name", [*names("lazy"), "deep_linear"])
+def test_exact(name):
+    assert not meets(name, dmft.Exact()).outputs_stderr.any()
+
+
+@slow
+@pytest.mark.parametrize("name", [*names("lazy"), "deep_linear"])
+def test_causal_meets_the_exact_cases_within_its_error_bars(name):
+    case, problem = reference(name)
+    solution = dmft.solve(*problem, dmft.Causal(samples=4096, replicas=16), record=ENDS)
+    allowed = case["tolerance_rms"] + 3 * rms(solution.outputs_stderr[1:])
+    assert reference_error(case, solution) < allowed < 0.02
+
+
+@pytest.mark.parametrize("name", names("lazy"))
+def test_lazy_kernels(name):
+    case, (network, tasks, _) = reference(name)
+    kernels = dmft.lazy_kernels(network, tasks)
+    np.testing.assert_allclose(kernels.nngp, case["nngp"], rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(kernels.ntk, case["ntk"], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "replicas"),
+    [
+        ("one_layer_relu", 16384, 16),
+        ("one_layer_cross_entropy", 16384, 16),
+        pytest.param("deep_tanh", 1024, 48, marks=slow),
+        pytest.param("deep_relu", 1024, 48, marks=slow),
+    ],
+)
+def test_real_networks(name, width, replicas):
+    meets(name, dmft.FiniteWidth(width=width, replicas=replicas))
