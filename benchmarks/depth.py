@@ -1,0 +1,110 @@
+"""Deep networks: time to a given error, the paper's setting at depth, and how costs grow."""
+
+import argparse
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+import dmft
+
+from ._harness import (
+    COLUMNS,
+    ENDS,
+    PAPER_TRAINING,
+    Timing,
+    isolated,
+    paper_arrays,
+    random_tasks,
+    rms_error,
+    show,
+    timed,
+)
+
+TARGET = 0.005
+
+
+def problem(depth: int = 3, activation: str = "tanh", examples: int = 5, steps: int = 50) -> tuple:
+    training = dmft.GradientDescent(learning_rate=0.5, steps=steps)
+    return dmft.MLP(depth=depth, activation=activation), random_tasks(examples), training
+
+
+def run(setting: tuple, solver: Any, key: int) -> dict:
+    solution = dmft.solve(*setting, solver, record=ENDS, key=key)
+    return dict(solution.stats, outputs=solution.replicas.outputs[:, 1:])
+
+
+def race() -> None:
+    """An ensemble's mean square error is bias² + variance / replicas, and its time is linear."""
+    truth = run(problem(), dmft.Causal(samples=16384, rank_tolerance=0.02), 1000)
+    truth = np.mean(truth["outputs"], axis=0)
+    solvers = {f"Causal, {n:,} samples": dmft.Causal(samples=n, replicas=16) for n in (512, 2048)}
+    for width, replicas in ((32, 512), (64, 256), (128, 128), (256, 32), (512, 16), (1024, 4)):
+        solvers[f"width {width:,}"] = dmft.FiniteWidth(width=width, replicas=replicas)
+    rows, best = [], {}
+    for name, solver in solvers.items():
+        timing = timed(functools.partial(run, problem(), solver), 3)
+        outputs = np.concatenate([result["outputs"] for result in timing.results])
+        variance = np.var(outputs, axis=0, ddof=1).mean()
+        bias = max(0, np.mean((outputs.mean(axis=0) - truth) ** 2) - variance / len(outputs))
+        needed = math.ceil(variance / (TARGET**2 - bias)) if bias < TARGET**2 else math.inf
+        seconds = needed * timing.warm / solver.replicas
+        rows.append(
+            [name, f"{variance**0.5:.4f}", f"{bias**0.5:.4f}", f"{needed}", f"{seconds:.3g}"]
+        )
+        kind = type(solver).__name__
+        best[kind] = min(best.get(kind, math.inf), seconds)
+    columns = ["solver", "scatter", "bias", "replicas needed", "warm (s)"]
+    show(f"3 tanh layers, to an RMS error of {TARGET}", columns, rows)
+    print(f"Causal is {best['FiniteWidth'] / best['Causal']:.1f}× sooner.")
+
+    timing = timed(functools.partial(run, problem(), dmft.FixedPoint(replicas=1)), 2)
+    error, spread = rms_error([result["outputs"] for result in timing.results], truth)
+    iterations = [int(result["iterations"][0]) for result in timing.results]
+    row = [*timing.cells[:2], f"{iterations}", f"{error:.4f} ± {spread:.4f}"]
+    show("FixedPoint, 2,048 samples", [*COLUMNS[:2], "iterations", "RMS error"], [row])
+
+
+def measure_paper(arrays: list) -> Timing:
+    setting = dmft.MLP(depth=3), [dmft.Task(x, y) for x, y in arrays], PAPER_TRAINING
+    return timed(functools.partial(run, setting, dmft.Causal(samples=2048, replicas=4)), 1)
+
+
+def paper() -> None:
+    timing = isolated(measure_paper, paper_arrays())
+    found = timing.results[-1]
+    error = np.sqrt(np.var(found["outputs"], axis=0, ddof=1).mean() / 4)
+    row = [*timing.cells, f"{found['rank'].max(axis=0)}", f"{error:.3f}"]
+    title = "3 ReLU layers on the paper's setting, 4 × 2,048 samples"
+    show(title, [*COLUMNS, "ranks", "standard error"], [row])
+
+
+def growth() -> None:
+    rows = []
+    for depth, samples in ((3, 2048), (6, 2048), (12, 2048), (3, 4096), (3, 8192), (3, 16384)):
+        solver = dmft.Causal(samples=samples, replicas=2, rank=128)
+        timing = timed(functools.partial(run, problem(depth), solver), 3)
+        unit = 1e6 * timing.warm / (2 * samples * (depth - 1))
+        rows.append([f"{depth}", f"{samples:,}", timing.cells[1], f"{unit:.0f}"])
+    columns = ["depth", "samples", "warm (s)", "µs per sample and hidden matrix"]
+    show("At a fixed rank of 128", columns, rows)
+
+    rows = []
+    for activation in ("tanh", "relu"):
+        for examples, steps in ((5, 50), (5, 500), (20, 50), (20, 500), (80, 50)):
+            setting = problem(3, activation, examples, steps)
+            timing = timed(functools.partial(run, setting, dmft.Causal(replicas=1)), 1)
+            rank = max(result["rank"].max() for result in timing.results)
+            rows.append([activation, f"{2 * examples}", f"{2 * steps}", f"{rank}", timing.cells[1]])
+    columns = ["activation", "examples", "steps", "rank", "warm (s)"]
+    show("3 layers, 2,048 samples", columns, rows)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (race, paper, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name in [only] if only else parts:
+        parts[name]()

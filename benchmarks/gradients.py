@@ -1,0 +1,120 @@
+"""What a gradient costs in time and memory, and how biased it is in arrays under ReLU."""
+
+import argparse
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import dmft
+
+from ._harness import COLUMNS, ENDS, Timing, isolated, paper_arrays, random_tasks, show, timed
+
+
+def descent(tasks: list, solver: Any, rates: jax.Array, key: Any, **network: Any) -> jax.Array:
+    training = dmft.GradientDescent(learning_rate=rates, steps=len(rates) // 2)
+    solution = dmft.solve(dmft.MLP(**network), tasks, training, solver, record=ENDS, key=key)
+    return solution.loss_matrix[-1, 0]
+
+
+def flow(
+    fast: bool, tasks: list, solver: Any, duration: Any, key: Any, **network: Any
+) -> jax.Array:
+    training = dmft.GradientFlow(duration=duration, reverse_only=fast)
+    solution = dmft.solve(dmft.MLP(**network), tasks, training, solver, record=ENDS, key=key)
+    return solution.loss_matrix[-1, 0]
+
+
+def cost() -> None:
+    paper, small = [dmft.Task(x, y) for x, y in paper_arrays()], random_tasks(5)
+    long, short, times = jnp.full(2000, 0.25), jnp.full(100, 0.5), jnp.full(2, 25.0)
+    causal, iterated = dmft.Causal(samples=4096, replicas=1), dmft.FixedPoint(replicas=1)
+    cases = {
+        "Causal, paper": (descent, paper, causal, long, 1),
+        "FixedPoint, paper": (descent, paper, iterated, long, 1),
+        "FiniteWidth(256), paper": (
+            descent,
+            paper,
+            dmft.FiniteWidth(width=256, replicas=1),
+            long,
+            1,
+        ),
+        "Causal, 3 layers": (descent, small, causal, short, 3),
+        "FixedPoint, 3 layers": (descent, small, iterated, short[:40], 3),
+        "flow, paper": (functools.partial(flow, False), paper, causal, times, 1),
+        "reverse_only flow, paper": (functools.partial(flow, True), paper, causal, times, 1),
+        "reverse_only flow, 3 layers": (functools.partial(flow, True), small, causal, times, 3),
+    }
+    rows = []
+    for name, (kind, tasks, solver, setting, depth) in cases.items():
+        loss = functools.partial(kind, tasks, solver, activation="tanh", depth=depth)
+        forward, backward = (
+            timed(lambda key, f=f, s=setting: f(s, jax.random.key(key)), 3)
+            for f in (jax.jit(loss), jax.jit(jax.value_and_grad(loss)))
+        )
+        ratio = backward.warm / forward.warm
+        rows.append([name, forward.cells[1], backward.cells[1], backward.cells[0], f"{ratio:.1f}"])
+    columns = ["tanh", "forward (s)", "gradient (s)", "its compile (s)", "ratio"]
+    show("The gradient in the whole schedule, or in a flow's durations", columns, rows)
+
+
+def measure_schedule(arrays: list, activation: str) -> Timing:
+    tasks = [dmft.Task(x, y) for x, y in arrays]
+    loss = functools.partial(descent, tasks, dmft.Causal(), activation=activation)
+    return timed(lambda key: jax.grad(loss)(jnp.full(2000, 0.25), key), 1)
+
+
+def memory() -> None:
+    arrays, rows = paper_arrays(), []
+    tasks, solver = [dmft.Task(x, y) for x, y in arrays], dmft.Causal(samples=4096, replicas=1)
+    gradient = jax.jit(jax.grad(functools.partial(descent, tasks, solver, activation="tanh")))
+    for steps in (500, 2000, 8000, 32000):
+        compiled = gradient.lower(jnp.full(steps, 0.25), jax.random.key(0)).compile()
+        size = compiled.memory_analysis().temp_size_in_bytes / 1e6
+        rows.append([f"{steps:,}", f"{size:.0f}", f"{size / steps**0.5:.2f}"])
+    show("Reverse mode's buffers, 4,096 samples", ["steps", "MB", "MB / √steps"], rows)
+    rows = [[name, *isolated(measure_schedule, arrays, name).cells] for name in ("relu", "tanh")]
+    show("A 2,000-step schedule with the default Causal()", ["activation", *COLUMNS], rows)
+
+
+def bias() -> None:
+    """The slope that the array estimator predicts along itself, against the true dynamics'."""
+    paper = [dmft.Task(x, y) for x, y in paper_arrays()]
+    cases = [("random", random_tasks(5), 0.5, 60, 1, richness) for richness in (0.3, 1, 2)]
+    cases += [("random", random_tasks(5), 0.5, 20, 3, 1)]
+    cases += [("paper", paper, 0.25, 1000, 1, richness) for richness in (0.1, 1)]
+    rows = []
+    for name, (first, second), rate, steps, depth, richness in cases:
+        start = dict(rates=jnp.full(2 * steps, rate), weights=jnp.ones(len(second.x)), x=second.x)
+        row = [name, f"{depth}", f"{richness:g}"]
+        for varied in start:
+
+            def problem(value: jax.Array) -> tuple:
+                found = start | {varied: value}  # noqa: B023
+                task = dmft.Task(found["x"], second.y, weights=found["weights"])  # noqa: B023
+                training = dmft.GradientDescent(learning_rate=found["rates"], steps=steps)  # noqa: B023
+                return dmft.MLP(depth=depth, richness=richness), [first, task], training  # noqa: B023
+
+            solver = dmft.Causal(samples=4096, replicas=1 if name == "paper" else 8)
+            with warnings.catch_warnings(action="ignore"):
+                found = dmft.gradient(
+                    dmft.analysis.forgetting, problem, start[varied], solver=solver, step=0.1
+                )
+            error = np.hypot(found.predicted.stderr, found.measured.stderr) / found.measured.value
+            off = found.predicted.value / found.measured.value - 1
+            row.append(f"{100 * off:+.0f} ± {100 * abs(error):.0f}")
+        rows.append(row)
+    columns = ["data", "depth", "richness", "schedule", "example weights", "inputs"]
+    show("ReLU: the bias of the gradient of forgetting in an array (%)", columns, rows)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (cost, memory, bias)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name in [only] if only else parts:
+        parts[name]()

@@ -1,0 +1,75 @@
+"""When should a fixed budget of replay be spent, and does the answer hold in real networks?"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from _common import BLUE, GREY, ORANGE, arguments, bars, figure, images, save
+
+import dmft
+from dmft.analysis import average
+
+BUDGET = 0.05  # the old task's mean weight while the new one trains at weight 1
+HIGHEST_RATE = 4.0
+
+options = arguments(__doc__)
+stages, length, updates = (2, 5, 2) if options.quick else (10, 6, 60)
+widths = (256,) if options.quick else (256, 1024, 4096)
+data = images(options.quick, normalize=True)
+tasks = dmft.data.permuted(data, per_class=5, test_per_class=1)
+network = dmft.MLP(activation="gelu", richness=1.0)
+
+
+def schedules(settings: dict) -> tuple[jax.Array, jax.Array]:
+    """Each stage's rate and replay weight while the second task trains."""
+    shares = jax.nn.softmax(settings.get("replay", jnp.zeros(stages)))
+    return jnp.broadcast_to(settings["rate"], stages), BUDGET * stages * shares
+
+
+def problem(settings: dict) -> tuple:
+    rates, replay = schedules(settings)
+    training = dmft.GradientDescent(
+        learning_rate=[1.0, *rates],
+        steps=[100] + [length] * stages,
+        phases=[0] + [{0: weight, 1: 1.0} for weight in replay],
+    )
+    return network, tasks, training
+
+
+search = dict(bounds=dict(rate=(0, HIGHEST_RATE)), solver=dmft.Causal(samples=1024, replicas=1))
+constant = dmft.tune(average, problem, dict(rate=1.0), steps=updates // 2, **search).settings
+start = dict(rate=jnp.full(stages, constant["rate"]), replay=jnp.zeros(stages))
+scheduled = dmft.tune(average, problem, start, steps=updates, **search).settings
+print(f"best constant rate: {constant['rate']:.2f}")
+
+solvers = {f"{width:,}": dmft.FiniteWidth(width=width, replicas=16) for width in widths}
+rows, gains = [], []
+for name, solver in (solvers | {"∞": dmft.Causal()}).items():
+    plain, tuned = (
+        dmft.solve(*problem(settings), solver, record=dmft.Record(per_phase=1), key=1)
+        for settings in (constant, scheduled)
+    )
+    gain = plain.estimate(lambda a, b: average(a).value - average(b).value, tuned)
+    found = dict(constant=average(plain), scheduled=average(tuned), gain=gain)
+    print(f"width {name}: " + ", ".join(f"{k} {estimate}" for k, estimate in found.items()))
+    rows.append(dict(width=name.replace(",", "").replace("∞", "inf")))
+    for label, estimate in found.items():
+        rows[-1] |= {label: estimate.value, f"{label}_stderr": estimate.stderr}
+    gains.append(gain)
+
+made, (*courses, transfer) = figure(3)
+for number, (axes, label) in enumerate(
+    zip(courses, ("learning rate", "replay weight"), strict=True)
+):
+    for settings, name, color in ((constant, "best constant", GREY), (scheduled, "tuned", ORANGE)):
+        edges = length * np.arange(stages + 1)
+        axes.stairs(
+            schedules(settings)[number], edges, baseline=None, color=color, label=name, lw=2
+        )
+    axes.set(
+        xlabel="step of the second task", ylabel=label, ylim=(0, None), title=label.capitalize()
+    )
+courses[1].legend()
+transfer.errorbar([*solvers, "∞"], *bars(gains), fmt="o", color=BLUE)
+transfer.set(xlabel="width", ylabel="fall in the average final loss", ylim=(0, None))
+transfer.set_title("The gain in real networks (bars: 95%)")
+save(options, "replay_schedule", made, rows)
