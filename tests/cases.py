@@ -55,6 +55,11 @@ def random_tasks(sizes=(4, 4), inputs=10, outputs=1, test=0, seed=0):
     return [dmft.Task(*draw(size), test=draw(test) if test else None) for size in sizes]
 
 
+def approx(expected, **tolerances):
+    """`pytest.approx` cannot take a JAX array."""
+    return pytest.approx(float(expected), **tolerances)
+
+
 def rms(a, b=0):
     return float(np.sqrt(np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2)))
 

@@ -52,14 +52,8 @@ class _Scouting(diffrax.AbstractWrappedSolver, diffrax.AbstractAdaptiveSolver):
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
         inner, memory = solver_state
-        rate = args.duration * (t1 - t0) / _SCOUTING_STEPS
-        clock = Clock(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
-        scout = jax.lax.fori_loop(
-            0,
-            _SCOUTING_STEPS + 1,
-            lambda _, state: args.stage.step(state, rate, clock)[0],
-            State(args.parameters(y0), memory),
-        )
+        ahead = dataclasses.replace(args, duration=args.duration * (t1 - t0), memory=memory)
+        scout = _tamed((y0, ahead), function=_scout)
         args = dataclasses.replace(args, memory=scout.memory)
         y1, error, dense, inner, result = self.solver.step(terms, t0, t1, y0, args, inner, True)
         return y1, error, dense, (inner, scout.memory), result
@@ -80,9 +74,43 @@ class _Stretch(eqx.Module):
         return jax.tree.unflatten(self.structure, leaves)
 
 
-def _field(time: Any, leaves: list[Array], stretch: _Stretch) -> list[Array]:
+def _scout(leaves: list[Array], stretch: _Stretch) -> State:
+    rate = stretch.duration / _SCOUTING_STEPS
+    clock = Clock(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+    return jax.lax.fori_loop(
+        0,
+        _SCOUTING_STEPS + 1,
+        lambda _, state: stretch.stage.step(state, rate, clock)[0],
+        State(stretch.parameters(leaves), stretch.memory),
+    )
+
+
+def _velocity(leaves: list[Array], stretch: _Stretch) -> list[Array]:
     velocity = stretch.stage.velocity(State(stretch.parameters(leaves), stretch.memory))[0]
     return [stretch.duration * v for v in jax.tree.leaves(velocity)]
+
+
+@eqx.filter_custom_jvp
+def _tamed(point: tuple[list[Array], _Stretch], *, function: Any) -> Any:
+    """`function(*point)`, with a finite derivative where it overflows.
+
+    The integrator rejects such a step, but reverse mode would still multiply its infinities by 0.
+    """
+    return function(*point)
+
+
+@_tamed.def_jvp
+def _tamed_jvp(primals: Any, tangents: Any, *, function: Any) -> Any:
+    value = _tamed(*primals, function=function)
+    calm = jnp.stack([jnp.all(abs(leaf) < 1e12) for leaf in jax.tree.leaves(value)]).all()
+
+    def safely(point: tuple[list[Array], _Stretch]) -> Any:
+        leaves, stretch = point
+        duration = jnp.where(calm, stretch.duration, 0)
+        leaves = [jnp.where(calm, leaf, 0) for leaf in leaves]
+        return function(leaves, dataclasses.replace(stretch, duration=duration))
+
+    return value, eqx.filter_jvp(safely, primals, tangents)[1]
 
 
 def _worst_rms(error: Any) -> Scalar:
@@ -115,7 +143,7 @@ def flow(
         return _worst_rms(jax.tree.unflatten(structure, error).readout if kinked else error)
 
     solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(_field),
+        diffrax.ODETerm(lambda _, *point: _tamed(point, function=_velocity)),
         _Scouting(method) if scouting else method,
         t0=0.0,
         t1=jnp.where(status.ok & (fraction > 0), 1.0, 0.0),

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import DESCENT, ENDS, random_tasks, reference
+from cases import DESCENT, ENDS, approx, random_tasks, reference
 
 import dmft
 from dmft.analysis import average, forgetting
@@ -45,7 +45,7 @@ def test_the_error_bar_covers_the_reference_derivative():
 @pytest.mark.parametrize("rho", [0.0, 0.3, 1.0])
 def test_the_check_passes_inside_and_at_the_edge_of_a_range(rho):
     found = dmft.gradient(lambda s: s.loss_matrix[0, 1], similar, rho, solver=dmft.Exact())
-    assert found.value == pytest.approx(-(1 - rho) / 4, abs=1e-3)
+    assert found.value == approx(-(1 - rho) / 4, abs=1e-3)
     assert found.passed
     assert found.stderr == 0
 
@@ -57,7 +57,7 @@ def test_a_wrong_gradient_gets_a_warning():
     with pytest.warns(UserWarning, match="fails its check"):
         found = dmft.gradient(average, half_hidden, 1.0, solver=dmft.Exact())
     assert not found.passed
-    assert float(found.measured) == pytest.approx(2 * float(found.predicted), rel=1e-3)
+    assert float(found.measured) == approx(2 * float(found.predicted), rel=1e-3)
 
 
 def test_a_gradient_that_is_not_finite_is_an_error():
@@ -69,9 +69,9 @@ def test_tuning_finds_the_closed_forms_worst_similarity():
     tuned = dmft.tune(lambda s: -forgetting(s).value, similar, 0.2, bounds=(0, 1), **QUIET)
     grid = np.linspace(0, 1, 1001)
     worst = grid[np.argmax(similarity.forgetting(similarity=grid, richness=1))]
-    assert tuned.settings == pytest.approx(worst, abs=0.01)
-    assert tuned.path[0] == pytest.approx(0.2)
-    assert tuned.history[0] == pytest.approx(float(tuned.initial_score))
+    assert tuned.settings == approx(worst, abs=0.01)
+    assert tuned.path[0] == approx(0.2)
+    assert tuned.history[0] == approx(float(tuned.initial_score))
 
 
 @pytest.mark.parametrize(
@@ -80,9 +80,9 @@ def test_tuning_finds_the_closed_forms_worst_similarity():
 )
 def test_tuning_keeps_within_bounds(bounds, best):
     tuned = dmft.tune(
-        average, lambda s: one_step(s["rate"]), dict(rate=1), bounds=bounds, steps=50, **QUIET
+        average, lambda s: one_step(s["rate"]), dict(rate=1), bounds=bounds, steps=80, **QUIET
     )
-    assert tuned.settings["rate"] == pytest.approx(best, abs=0.03)
+    assert tuned.settings["rate"] == approx(best, abs=0.03)
     assert best == 2 or tuned.path["rate"].max() < best
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from cases import DESCENT, random_tasks
+from cases import DESCENT, approx, random_tasks
 
 import dmft
 from dmft.analysis import average, feature_evolution, forgetting, forgetting_rate, learning
@@ -19,8 +19,8 @@ LOSS = [[0.1, 9.0, 9.0], [0.05, 0.2, 9.0], [0.4, 0.3, 0.6]]
     ],
 )
 def test_worked_examples(metric, on_accuracy, on_loss):
-    assert float(metric(ACCURACY, "accuracy")) == pytest.approx(on_accuracy)
-    assert float(metric(LOSS)) == pytest.approx(on_loss)
+    assert float(metric(ACCURACY, "accuracy")) == approx(on_accuracy)
+    assert float(metric(LOSS)) == approx(on_loss)
 
 
 def test_scores_of_a_solution_on_held_out_digits():
@@ -33,9 +33,9 @@ def test_scores_of_a_solution_on_held_out_digits():
     accuracy = right.reshape(2, 2, 40).mean(axis=-1)
     np.testing.assert_allclose(solution.test_accuracy_matrix, accuracy, rtol=1e-6)
     drop = accuracy[0, 0] - accuracy[1, 0]
-    assert float(forgetting(solution, "test_accuracy")) == pytest.approx(drop)
+    assert float(forgetting(solution, "test_accuracy")) == approx(drop)
     assert drop > 0.2
-    assert float(average(solution, "test_error")) == pytest.approx(1 - accuracy[1].mean())
+    assert float(average(solution, "test_error")) == approx(1 - accuracy[1].mean())
     with pytest.raises(ValueError, match="no validation set"):
         average(solution, "validation_loss")
 
@@ -45,7 +45,7 @@ def test_a_revisited_task_is_measured_from_its_first_phase():
     solution = dmft.solve(dmft.MLP(richness=0), random_tasks(), training, dmft.Exact())
     loss = np.asarray(solution.loss_matrix)
     expected = (loss[2, 0] - loss[1, 0] + loss[2, 1] - loss[0, 1]) / 2
-    assert float(forgetting(solution)) == pytest.approx(expected, abs=1e-7)
+    assert float(forgetting(solution)) == approx(expected, abs=1e-7)
 
 
 def test_forgetting_of_one_task_is_undefined():
@@ -64,5 +64,5 @@ def test_feature_evolution_is_one_less_the_cka_of_the_features():
     own, *later = features - features.mean(axis=1, keepdims=True)
     norm = np.linalg.norm
     cka = [norm(own.T @ f) ** 2 / (norm(own.T @ own) * norm(f.T @ f)) for f in later]
-    assert float(feature_evolution(rich)) == pytest.approx(1 - np.mean(cka), rel=1e-3)
+    assert float(feature_evolution(rich)) == approx(1 - np.mean(cka), rel=1e-3)
     assert abs(float(feature_evolution(lazy))) < 1e-6

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from cases import needs_mnist
+from cases import approx, needs_mnist
 
 import dmft
 from dmft.data import _sets
@@ -71,4 +71,4 @@ def test_real_mnist():
     mnist = dmft.data.load("mnist")
     assert (mnist.x.shape, mnist.test.x.shape) == ((60000, 28, 28), (10000, 28, 28))
     assert mnist.labels[:5].tolist() == [5, 0, 4, 1, 9]
-    assert float(mnist.x.mean()) == pytest.approx(0.1307, abs=1e-4)
+    assert float(mnist.x.mean()) == approx(0.1307, abs=1e-4)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from cases import approx
 
 import dmft
 
@@ -64,7 +65,7 @@ def test_similar_tasks_have_their_gram_matrix(similarity):
 
 def test_normalize_uses_the_training_scale_for_the_test_set():
     scaled = dmft.data.load("digits", normalize=True)
-    assert np.mean(scaled.x**2) == pytest.approx(1, rel=1e-5)
+    assert np.mean(scaled.x**2) == approx(1, rel=1e-5)
     np.testing.assert_allclose(scaled.test.x, DIGITS.test.x * scaled.x.max(), rtol=1e-5)
 
 

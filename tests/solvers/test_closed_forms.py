@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, random_tasks, rms
+from cases import DESCENT, ENDS, approx, random_tasks, rms
 from scipy.integrate import solve_ivp
 
 import dmft
@@ -92,7 +92,7 @@ def test_descent_converges_to_flow_at_first_order():
         descent = dmft.GradientDescent(learning_rate=4 / steps, steps=steps)
         return rms(dmft.solve(network, tasks, descent, solver, record=ENDS).outputs, limit)
 
-    assert np.log(gap(20) / gap(160)) / np.log(8) == pytest.approx(1, abs=0.05)
+    assert np.log(gap(20) / gap(160)) / np.log(8) == approx(1, abs=0.05)
 
 
 @pytest.mark.slow

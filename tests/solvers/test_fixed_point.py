@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, assert_agree, random_tasks, reference, reference_error, rms
+from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, reference, reference_error, rms
 
 import dmft
 
@@ -112,7 +112,7 @@ def test_two_time_kernels_and_responses_at_depth():
     square = np.mean(x**2)
     points, weights = np.polynomial.hermite_e.hermegauss(60)
     slopes = np.average(np.cosh(points * square**0.5) ** -4, weights=weights)
-    assert response[1, 0, 0, 0] == pytest.approx(0.5 * y[0] / 2 * square * slopes, rel=0.15)
+    assert response[1, 0, 0, 0] == approx(0.5 * y[0] / 2 * square * slopes, rel=0.15)
 
 
 def test_a_problem_too_large_for_two_time_kernels_is_refused():

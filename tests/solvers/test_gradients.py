@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, random_tasks
+from cases import DESCENT, ENDS, approx, random_tasks
 
 import dmft
 
@@ -109,10 +109,10 @@ def test_every_setting_matches_finite_differences(options):
     with jax.enable_x64():
         settings, function = every_setting(), lambda s: everything(s, **options)
         value, gradient = jax.value_and_grad(function)(settings)
-        assert value == pytest.approx(function(settings), abs=1e-10)
+        assert value == approx(function(settings), abs=1e-10)
         for name, direction in directions(settings):
             expected = difference(function, settings, direction)
-            assert dot(gradient, direction) == pytest.approx(expected, rel=1e-4, abs=1e-7), name
+            assert dot(gradient, direction) == approx(expected, rel=1e-4, abs=1e-7), name
 
 
 @pytest.mark.parametrize(
@@ -143,8 +143,8 @@ def test_forward_mode_and_second_derivatives(solver, depth, flow):
 
         first, second = jax.value_and_grad(slope)(0.8)
         below, middle, above = (loss(0.8 + step) for step in (-1e-3, 0, 1e-3))
-        assert first == pytest.approx((above - below) / 2e-3, rel=1e-4)
-        assert second == pytest.approx((above + below - 2 * middle) / 1e-6, rel=1e-3)
+        assert first == approx((above - below) / 2e-3, rel=1e-4)
+        assert second == approx((above + below - 2 * middle) / 1e-6, rel=1e-3)
 
 
 def test_singular_and_whitened_inputs_and_richness_zero():
@@ -164,7 +164,7 @@ def test_singular_and_whitened_inputs_and_richness_zero():
             assert np.isfinite(gradient["richness"])
             direction = dict(directions(settings))["['x']"]
             expected = difference(loss, settings, direction)
-            assert dot(gradient, direction) == pytest.approx(expected, rel=1e-4)
+            assert dot(gradient, direction) == approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("solver", [dmft.Exact(), pytest.param(CAUSAL, marks=slow)])

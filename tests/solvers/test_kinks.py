@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ENDS, reference
+from cases import ENDS, approx, reference
 
 import dmft
 
@@ -29,11 +29,9 @@ def loss(richness=1.0, rates=0.5, solver=None, tasks=TASKS, **network):
 )
 def test_the_reference_derivative(options):
     value, derivative = jax.value_and_grad(loss)(1.0, **options)
-    assert value == pytest.approx(loss(**options), abs=1e-6)
-    assert value == pytest.approx(CASE["value"], rel=0.01)
-    assert derivative == pytest.approx(
-        CASE["derivative_in_richness"], rel=CASE["tolerance_relative"]
-    )
+    assert value == approx(loss(**options), abs=1e-6)
+    assert value == approx(CASE["value"], rel=0.01)
+    assert derivative == approx(CASE["derivative_in_richness"], rel=CASE["tolerance_relative"])
 
 
 @slow
@@ -43,7 +41,7 @@ def test_the_same_under_jit_vmap_and_jvp():
     forward = jax.jvp(loss, (1.0,), (1.0,))[1]
     assert backward[0] == 0  # the limit is even in the richness
     for derivative in (backward[1], forward):
-        assert derivative == pytest.approx(CASE["derivative_in_richness"], rel=0.1)
+        assert derivative == approx(CASE["derivative_in_richness"], rel=0.1)
 
 
 def test_arrays_obey_the_scaling_law_of_relu():
@@ -54,9 +52,9 @@ def test_arrays_obey_the_scaling_law_of_relu():
 
     y = jnp.stack([task.y for task in TASKS])
     value, gradient = jax.value_and_grad(of_targets)(y)
-    assert value == pytest.approx(loss(), abs=1e-6)
+    assert value == approx(loss(), abs=1e-6)
     in_richness = jnp.vdot(gradient, y) - 2 * value
-    assert in_richness == pytest.approx(CASE["derivative_in_richness"], rel=0.3)
+    assert in_richness == approx(CASE["derivative_in_richness"], rel=0.3)
 
 
 @slow

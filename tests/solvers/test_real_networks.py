@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import DESCENT, ENDS, assert_agree, random_tasks, rms
+from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, rms
 
 import dmft
 
@@ -109,5 +109,5 @@ def test_the_gap_falls_as_the_root_of_the_width(depth, activation):
     comparison = dmft.compare(network, random_tasks(), DESCENT, widths=(64, 256, 1024), replicas=32)
     assert comparison.rate.stderr < 0.04
     assert abs(comparison.rate.value + 0.5) < 3 * comparison.rate.stderr
-    assert comparison.width_for(float(comparison.gap.value[1])) == pytest.approx(256, rel=0.3)
+    assert comparison.width_for(float(comparison.gap.value[1])) == approx(256, rel=0.3)
     assert "1,024" in str(comparison)

@@ -1,14 +1,14 @@
 import jax
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, random_tasks
+from cases import DESCENT, ENDS, approx, random_tasks
 
 import dmft
 from dmft.theories import similarity, small_richness
 
 
 def test_the_published_and_the_known_values():
-    assert similarity.residual(similarity=0.5, richness=1) == pytest.approx(-0.29070, abs=1e-5)
+    assert similarity.residual(similarity=0.5, richness=1) == approx(-0.29070, abs=1e-5)
     rho = np.linspace(-1, 1, 9)
     lazy = similarity.residual(similarity=rho, richness=0, target_norm=2)
     np.testing.assert_allclose(lazy, -2 * rho * (1 - rho), atol=1e-6)
@@ -21,8 +21,8 @@ def test_the_similarity_model_equals_training(solver, rho, richness):
     network = dmft.MLP(activation="linear", richness=richness)
     flow = dmft.GradientFlow(duration=30)
     loss = dmft.solve(network, dmft.data.similar(**model), flow, solver, record=ENDS).loss_matrix
-    assert loss[1, 0] == pytest.approx(similarity.forgetting(richness=richness, **model), abs=1e-4)
-    assert loss[0, 1] == pytest.approx(similarity.transfer_loss(**model), abs=1e-4)
+    assert loss[1, 0] == approx(similarity.forgetting(richness=richness, **model), abs=1e-4)
+    assert loss[0, 1] == approx(similarity.transfer_loss(**model), abs=1e-4)
 
 
 @pytest.mark.parametrize("depth", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -39,7 +39,7 @@ def test_the_expansion_errs_at_fourth_order(depth):
             solution = dmft.solve(network, tasks, training, dmft.Exact(), record=ENDS)
             return float(dmft.analysis.forgetting(solution).value - expansion(richness))
 
-        assert np.log2(error(0.04) / error(0.02)) == pytest.approx(4, abs=0.05)
+        assert np.log2(error(0.04) / error(0.02)) == approx(4, abs=0.05)
 
 
 def test_the_expansion_needs_a_linear_network():
