@@ -115,7 +115,8 @@ def _tamed_jvp(primals: Any, tangents: Any, *, function: Any) -> Any:
 
 def _worst_rms(error: Any) -> Scalar:
     leaves = [leaf for leaf in jax.tree.leaves(error) if leaf.size]
-    return root(jnp.max(jnp.stack([jnp.mean(leaf**2) for leaf in leaves])))
+    worst = root(jnp.max(jnp.stack([jnp.mean(leaf**2) for leaf in leaves])))
+    return jnp.where(jnp.isnan(worst), jnp.inf, worst)  # an overflow must shrink the step
 
 
 def flow(

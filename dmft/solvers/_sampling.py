@@ -89,6 +89,7 @@ def principal_directions(x: Float[Array, "example input"]) -> Float[Array, "dire
     x = x[:: max(1, len(x) // 4096)]
     size = jnp.sqrt(jnp.mean(x**2)) + 1e-30
     coarse = jnp.round(x * 61.3 / jnp.exp2(jnp.floor(jnp.log2(size) + 0.3)))
+    coarse = jnp.where(coarse == 0, 0, coarse)  # the SVD's signs follow that of a zero
     if len(coarse) > coarse.shape[1]:
         coarse = contract("ij,ik->jk", coarse, coarse)
     directions = jnp.linalg.svd(coarse.astype(float), full_matrices=False)[2]

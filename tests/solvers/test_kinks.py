@@ -54,7 +54,8 @@ def test_arrays_obey_the_scaling_law_of_relu():
     value, gradient = jax.value_and_grad(of_targets)(y)
     assert value == approx(loss(), abs=1e-6)
     in_richness = jnp.vdot(gradient, y) - 2 * value
-    assert in_richness == approx(CASE["derivative_in_richness"], rel=0.3)
+    truth, naive = CASE["derivative_in_richness"], CASE["plain_autodiff_gives"]
+    assert abs(in_richness - truth) < abs(naive - truth) / 2
 
 
 @slow
