@@ -48,10 +48,10 @@ def timed(run: Callable[[int], Any], repeats: int) -> Timing:
         seconds.append(time.perf_counter() - start)
     warm = statistics.median(seconds[1:])
     spread = (max(seconds[1:]) - min(seconds[1:])) / 2
-    return Timing(seconds[0] - warm, warm, spread, _peak_megabytes(), results)
+    return Timing(seconds[0] - warm, warm, spread, peak_megabytes(), results)
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     with open("/proc/self/status") as status:  # getrusage would count the parent's peak too

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import whole
+from ..problem._arrays import real, whole
 from ..problem._networks import MLP
 from ..problem._tasks import Task
 from ..problem._training import Training
@@ -62,6 +63,7 @@ def compare(
     *,
     widths: Sequence[int] = (64, 256, 1024),
     replicas: int = 16,
+    outputs: Mapping[int, Any] | None = None,
     solver: Solver | None = None,
     record: Record = Record(),  # noqa: B008 (it is immutable)
     key: PRNGKeyArray | int | None = None,
@@ -69,13 +71,17 @@ def compare(
     """Train `replicas` real networks at each width, and measure their distance from the limit.
 
     Args:
+        outputs: your own networks' outputs, in place of those trained here: for each width an
+            array [seed, time, example, output], at the times that `record` keeps.
         solver: what solves the limit; `Causal()` by default.
     """
-    widths = tuple(whole(width, "widths") for width in np.ravel(widths))
+    widths = tuple(whole(width, "widths") for width in np.ravel(list(outputs or ()) or widths))
     if not widths or len(set(widths)) < len(widths):
         raise ValueError(f"`widths` must list at least one width, each once, not {widths}")
     replicas, key = whole(replicas, "replicas", minimum=2), as_key(key)
     limit = solve(network, tasks, training, solver, record=record, key=key)
+    if outputs is not None:
+        return comparison(limit, widths, (), [_checked(outputs, width, limit) for width in widths])
     finite = tuple(
         solve(
             network,
@@ -90,13 +96,25 @@ def compare(
     return comparison(limit, widths, finite)
 
 
+def _checked(outputs: Mapping[int, Any], width: int, limit: Solution) -> jax.Array:
+    array, shape = real(outputs.get(width, []), f"outputs[{width}]"), limit.outputs.shape
+    array = array[..., None] if array.ndim == 3 else array
+    if array.shape[1:] != shape or len(array) < 2:
+        raise ValueError(
+            f"`outputs[{width}]` has shape {array.shape}, not [seed, time, example, output] "
+            f"with at least 2 seeds and then {shape}: `record` keeps steps {limit.steps.tolist()}"
+        )
+    return array
+
+
 def comparison(
-    limit: Solution, widths: tuple[int, ...], finite: tuple[Solution, ...]
+    limit: Solution, widths: tuple[int, ...], finite: tuple[Solution, ...], outputs: Any = None
 ) -> Comparison:
+    outputs = outputs or [solution.replicas.outputs for solution in finite]
     noise = 0.0 if limit.outputs_stderr is None else np.mean(limit.outputs_stderr[1:] ** 2)
     gaps, errors = [], []
-    for width, solution in zip(widths, finite, strict=True):
-        apart = np.asarray(solution.replicas.outputs - limit.outputs)[:, 1:]
+    for width, found in zip(widths, outputs, strict=True):
+        apart = np.asarray(found - limit.outputs)[:, 1:]
         squares = np.mean(apart**2, axis=(1, 2, 3)) - noise
         if not squares.mean() > 0:
             raise ValueError(
@@ -105,7 +123,7 @@ def comparison(
             )
         gaps.append(np.sqrt(squares.mean()))
         errors.append(squares.std(ddof=1) / np.sqrt(len(squares)) / (2 * gaps[-1]))
-    replicas, rate = min(solution.num_replicas for solution in finite), None
+    replicas, rate = min(map(len, outputs)), None
     if len(widths) > 1:
         centred = np.log(widths) - np.mean(np.log(widths))
         lever = centred / np.sum(centred**2)

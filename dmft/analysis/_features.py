@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..problem._arrays import Scalar, divide, root
+from ..problem._arrays import Scalar, contract, divide, root, unknown_name
 from ..solvers._estimate import Estimate
 from ..solvers._solution import Solution
 from ._metrics import earlier_tasks, own_phases
@@ -38,18 +38,57 @@ def feature_evolution(solution: Solution) -> Estimate:
     need_kernels(solution, "Feature evolution")
     own = own_phases(solution.task_weights)
     earlier = earlier_tasks(own, len(solution.phase_ends), "Feature evolution")
-    if min(solution.task_sizes) < 2:
-        raise ValueError("Feature evolution needs at least two examples in every task")
     ends = jnp.array(solution.phase_ends)[own]
 
     def evolution(solution: Solution) -> Scalar:
-        each = []
-        for task, end in enumerate(ends):
-            rows = solution.examples(task)
-            kernels = solution.feature_kernel[..., rows, rows]
-            moved = 1 - centered_alignment(kernels, kernels[end]).mean(axis=1)
-            later = jnp.arange(len(moved)) > end
-            each.append(divide(jnp.sum(later * moved), later.sum()))
-        return jnp.sum(earlier * jnp.stack(each)) / earlier.sum()
+        moved = _change(solution, ends).mean(axis=1)
+        later = jnp.arange(len(moved))[:, None] > ends
+        each = divide(jnp.sum(later * moved, axis=0), later.sum(axis=0))
+        return jnp.sum(earlier * each) / earlier.sum()
 
     return solution.estimate(evolution)
+
+
+def feature_change(solution: Solution, *, since: str = "start") -> Estimate:
+    """[time, layer, task]: 1 − linear CKA between each task's features and earlier ones.
+
+    Args:
+        since: "start" compares with time 0, and "learned" with the end of the task's own phase.
+    """
+    need_kernels(solution, "Feature change")
+    if since not in ("start", "learned"):
+        raise unknown_name("`since`", since, ("start", "learned"))
+    ends = jnp.array(solution.phase_ends)[own_phases(solution.task_weights)] * (since == "learned")
+    return solution.estimate(lambda solution: _change(solution, ends))
+
+
+def _change(solution: Solution, since: Array) -> Float[Array, "time layer task"]:
+    if min(solution.task_sizes) < 2:
+        raise ValueError("Centred kernels need at least two examples in every task")
+    each = []
+    for task, record in enumerate(since):
+        rows = solution.examples(task)
+        kernels = solution.feature_kernel[..., rows, rows]
+        each.append(1 - centered_alignment(kernels, kernels[record]))
+    return jnp.stack(each, axis=-1)
+
+
+def alignment(solution: Solution, *, kernel: str = "feature") -> Estimate:
+    """[time, task]: the CKA between a kernel and y yᵀ, on each task's own examples.
+
+    Args:
+        kernel: "feature", for the last layer's Φ, or "ntk".
+    """
+    need_kernels(solution, "Alignment")
+    if kernel not in ("feature", "ntk"):
+        raise unknown_name("kernel", kernel, ("feature", "ntk"))
+
+    def each(s: Solution) -> Array:
+        kernels = s.feature_kernel[:, -1] if kernel == "feature" else s.ntk
+        kernels = jnp.trace(kernels, axis1=2, axis2=4) if kernels.ndim == 5 else kernels
+        y = jnp.where(s._context["heads"], s.targets, 0)
+        ideal = contract("ic,jc->ij", y, y)
+        tasks = map(s.examples, range(len(s.task_sizes)))
+        return jnp.stack([centered_alignment(kernels[:, r, r], ideal[r, r]) for r in tasks], axis=1)
+
+    return solution.estimate(each)

@@ -8,11 +8,12 @@ score may stand in for the Solution.
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ..problem._arrays import Scalar, divide, known, real, unknown_name
-from ..solvers._estimate import Estimate
+from ..solvers._estimate import Estimate, jackknife
 from ..solvers._solution import Solution
 
 Matrix = Float[Array, "phase task"]
@@ -40,7 +41,14 @@ def _measure(source: Any, score: str, metric: Callable[[Matrix, Array], Scalar])
     if isinstance(source, Solution):
         if source.steps.ndim > 1:
             raise ValueError("This is a batch of solutions: compute the metric inside `jax.vmap`")
-        return source.estimate(lambda s: metric(score_matrix(s, score), own_phases(s.task_weights)))
+        own = own_phases(source.task_weights)
+        value, count = metric(score_matrix(source, score), own), source.num_replicas
+        if count == 1:
+            return Estimate(value, jnp.zeros_like(value) if source._exact else None, 1)
+        # As `Solution.estimate` would, with all the left-out replicas at once.
+        name = score.replace("error", "accuracy")
+        left_out = score_matrix(source._with({name: source._without_each(name)}), score)
+        return Estimate(value, jackknife(jax.vmap(metric, (0, None))(left_out, own)), count)
     matrix = real(source, "solution")
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"Give a Solution or a [task, task] matrix, not shape {matrix.shape}")

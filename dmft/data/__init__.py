@@ -1,6 +1,20 @@
 """Data sets, users' files and task sequences."""
 
-from ._sequences import normalize, permuted, similar, split
+from ._images import read_images
+from ._models import from_gram, similar, teacher_student
+from ._read import read
+from ._sequences import normalize, permuted, rotated, split
 from ._sets import load
 
-__all__ = ["load", "normalize", "permuted", "similar", "split"]
+__all__ = [
+    "from_gram",
+    "load",
+    "normalize",
+    "permuted",
+    "read",
+    "read_images",
+    "rotated",
+    "similar",
+    "split",
+    "teacher_student",
+]

@@ -47,7 +47,8 @@ class _Bar:
 
         console, self.done = Console(stderr=True), self.done + size
         if console.is_terminal and self.total and self.done % (1 << 17) < size:
-            console.print(f"{self.name}: {min(self.done / self.total, 1):.0%}", end="\r")
+            share = min(self.done / self.total, 1)
+            console.print(f"{self.name} {'━' * round(30 * share):<30} {share:.0%}", end="\r")
 
     def reset(self) -> None:
         self.done = 0

@@ -1,4 +1,4 @@
-"""Task sequences made from one data set, or from a model of similarity."""
+"""Task sequences made from one data set."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
@@ -8,10 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike
 
-from ..problem._arrays import known, precision, root, scalar, unknown_name, whole
-from ..problem._problem import as_tasks
+from ..problem._arrays import known, root, scalar, unknown_name, whole
+from ..problem._checks import as_tasks
 from ..problem._tasks import Task
 
 Target = Literal["one_hot", "label"]
@@ -36,7 +35,7 @@ def _with(task: Task, **changes: Any) -> Task:
 
 def _rows(task: Task, rows: np.ndarray) -> Task:
     bare = _with(task, test=None, validation=None)
-    return jax.tree.map(lambda leaf: leaf[rows], bare)
+    return jax.tree.map(lambda leaf: leaf[rows] if leaf.ndim else leaf, bare)
 
 
 def _with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
@@ -84,7 +83,10 @@ def with_target(task: Task, target: Target) -> Task:
     classes = np.asarray(_need_labels(task, "`target='label'`"))
     values = classes if classes.dtype.kind in "iuf" else np.arange(len(classes))
     return _each_part(
-        task, lambda part, _: Task(part.x, values[np.asarray(part.labels)], weights=part.weights)
+        task,
+        lambda part, _: Task(
+            part.x, values[np.asarray(part.labels)], weights=part.weights, name=part.name
+        ),
     )
 
 
@@ -177,38 +179,34 @@ def split(
     return [_each_part(drawn, lambda p, n, g=group: keep(p, n, g)) for group in groups]  # type: ignore[misc]
 
 
-def similar(
+def rotated(
+    data: Task,
     *,
-    similarity: ArrayLike,
-    examples: int = 4,
-    dimension: int | None = None,
-    target_norm: ArrayLike = 1.0,
+    num_tasks: int = 2,
+    angle: float = 45.0,
+    per_class: int | None = None,
+    test_per_class: int | None = None,
+    target: Target = "one_hot",
     seed: int = 0,
 ) -> list[Task]:
-    """Two tasks with the same targets, where Kˣ is I within a task and `similarity` × I between.
-
-    It is differentiable in `similarity`, also at ±1, where the inputs depend on √(1 − ρ²): there
-    ρ is held a few roundings inside its range.
+    """The same images in every task, turned anticlockwise by `angle` degrees more in each.
 
     Args:
-        dimension: of the inputs; at least, and by default, twice `examples`.
-        target_norm: the length of the vector of a task's targets, whose signs are random.
+        per_class, test_per_class, target: as for `permuted`.
     """
-    least = 2 * whole(examples, "examples")
-    dimension = least if dimension is None else whole(dimension, "dimension", minimum=least)
-    rho = scalar(similarity, "similarity", minimum=-1.0)
-    seen = known(rho)
-    if seen is not None and seen > 1:
-        raise ValueError(f"`similarity` must lie between -1 and 1, not {seen:g}")
-    edge = 1 - max(8 * precision(), 1e-10)
-    rho += jax.lax.stop_gradient(
-        jnp.where(abs(rho) <= 1, jnp.clip(rho, -edge, edge) - rho, jnp.nan)
-    )
-    rng = np.random.default_rng(seed)
-    rows = dimension**0.5 * np.linalg.qr(rng.normal(size=(dimension, least)))[0].T
-    first, other = np.split(rows, 2)
-    y = scalar(target_norm, "target_norm") * rng.choice([-1, 1], examples) / examples**0.5
-    return [Task(first, y), Task(rho * first + root((1 - rho) * (1 + rho)) * other, y)]
+    from scipy.ndimage import rotate
+
+    if not isinstance(data, Task) or data.x.ndim < 3:
+        raise ValueError("`rotated` needs a Task of images, whose `x` is [example, row, column]")
+    rng = np.random.default_rng(seed).spawn(2)[0]
+    first = with_target(subset(data, per_class, test_per_class, rng), target)
+
+    def turned(degrees: float) -> Task:
+        options = dict(axes=(1, 2), reshape=False, order=1, mode="grid-constant")
+        return _with_inputs(first, lambda x: jnp.asarray(rotate(np.asarray(x), degrees, **options)))
+
+    step = float(scalar(angle, "angle", minimum=None))
+    return [turned(number * step) for number in range(whole(num_tasks, "num_tasks"))]
 
 
 @overload

@@ -1,5 +1,6 @@
 """The named data sets."""
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -7,8 +8,8 @@ import numpy as np
 from ..problem._arrays import unknown_name
 from ..problem._tasks import Task
 from . import _sequences
-from ._files import fetch
-from ._formats import read_idx
+from ._files import data_folder, fetch
+from ._formats import CIFAR_BATCHES, read_cifar_archive, read_cifar_batch, read_idx
 
 Part = tuple[np.ndarray, np.ndarray]
 
@@ -28,6 +29,15 @@ MNIST_HASHES = (
     "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
     "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
 )
+FASHION_MIRRORS = ("https://storage.googleapis.com/tensorflow/tf-keras-datasets/",)
+FASHION_HASHES = (
+    "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+    "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+    "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+    "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+)
+CIFAR_MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://cave.cs.toronto.edu/kriz/")
+CIFAR_HASH = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 
 
 def _digits() -> tuple[Part, Part]:
@@ -47,9 +57,25 @@ def _idx(folder: str, hashes: tuple[str, ...], mirrors: tuple[str, ...]) -> tupl
     return train, test
 
 
+def _cifar() -> tuple[Part, Part]:
+    folder = data_folder() / "cifar10" / "cifar-10-batches-bin"
+    paths = [folder / name for name in CIFAR_BATCHES if (folder / name).is_file()]
+    if len(paths) > 1 and paths[-1].name == CIFAR_BATCHES[-1]:
+        batches = [read_cifar_batch(path.read_bytes(), path) for path in paths]
+    else:
+        archive = fetch("cifar10", "cifar-10-binary.tar.gz", CIFAR_HASH, CIFAR_MIRRORS)
+        batches = read_cifar_archive(archive)
+    x, labels = (np.concatenate(parts) for parts in zip(*batches[:-1], strict=True))
+    if len(x) != 50_000:
+        warnings.warn(f"This is a subset of CIFAR-10: {len(x):,} training images", stacklevel=3)
+    return (x / np.float32(255), labels), (batches[-1][0] / np.float32(255), batches[-1][1])
+
+
 _SETS: dict[str, Callable[[], tuple[Part, Part]]] = {
     "digits": _digits,
     "mnist": lambda: _idx("mnist", MNIST_HASHES, MNIST_MIRRORS),
+    "fashion_mnist": lambda: _idx("fashion_mnist", FASHION_HASHES, FASHION_MIRRORS),
+    "cifar10": _cifar,
 }
 
 
@@ -57,15 +83,18 @@ def load(name: str, *, normalize: bool = False) -> Task:
     """A named data set, as a Task with labels and a test set. Pixels are scaled to [0, 1].
 
     - "digits": 8 × 8 images, 1,437 for training and 360 for testing. It needs no download.
-    - "mnist": 28 × 28 images, 60,000 and 10,000.
+    - "mnist" and "fashion_mnist": 28 × 28 images, 60,000 and 10,000.
+    - "cifar10": 32 × 32 × 3 images, 50,000 and 10,000.
 
     Files are kept in the folder that `DMFT_DATA` names, or else in the user's cache.
 
     Args:
         normalize: whether to pass the data through `dmft.data.normalize`.
     """
-    if name not in _SETS:
+    readers = {known.replace("_", ""): reader for known, reader in _SETS.items()}
+    reader = readers.get(str(name).lower().replace("-", "").replace("_", ""))
+    if reader is None:
         raise unknown_name("data set", name, _SETS)
-    (x, labels), test = _SETS[name]()
+    (x, labels), test = reader()
     task = Task(x, labels=labels, classes=10, test=test)
     return _sequences.normalize(task) if normalize else task

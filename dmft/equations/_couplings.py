@@ -61,6 +61,10 @@ class Coupling(eqx.Module):
     def increment(self, gradient: Field, below: Layer) -> Array:
         """dM/dt = Σ_ν g_ν Δ_ν φ_νᵀ / S, given g Δ."""
 
+    @abc.abstractmethod
+    def shrunk(self, retained: Scalar) -> "Coupling":
+        """With α W₀ for W₀."""
+
 
 class Matrix(eqx.Module):
     """An initial weight matrix, known only by its action on rows of neurons."""
@@ -126,6 +130,9 @@ class SampledCoupling(Coupling):
     def increment(self, gradient: Field, below: Layer) -> Float[Array, "rank sample"]:
         return contract("ir,is->rs", self.scale * self._coordinates(below.features), gradient)
 
+    def shrunk(self, retained: Scalar) -> Coupling:
+        return SampledCoupling(self.matrix, self.basis, self.scale, retained * self.init)
+
     def _coordinates(self, features: Field) -> Float[Array, "example rank"]:
         if self.basis is None:
             return features * features.shape[-1] ** -0.5
@@ -155,3 +162,6 @@ class KernelMemory(Coupling):
 
     def increment(self, gradient: Field, below: Layer) -> Array:
         return jnp.zeros((0, gradient.shape[-1]))
+
+    def shrunk(self, retained: Scalar) -> Coupling:
+        return self  # its fields hold α already

@@ -13,18 +13,33 @@ from jaxtyping import Array, Float
 from ..problem._arrays import contract
 from ..problem._networks import MLP, hidden_scales
 from ._couplings import Backward, Coupling, Field, InputCoupling, Layer
+from ._loops import zeros
 
 Outputs = Float[Array, "example output"]
 
 
 class Parameters(eqx.Module):
-    """What a population has learned, (θ − θ₀) / γ, or the rate at which it learns."""
+    """What a population has learned, (θ − θ₀) / γ, or the rate at which it learns.
+
+    Under weight decay it is (θ − α θ₀) / γ, where α is each layer's `retained`.
+    """
 
     input: Float[Array, "carried sample"]
     hidden: tuple[Float[Array, "rank sample"], ...]
     biases: tuple[Float[Array, " sample"], ...]
     readout: Float[Array, "output sample"]
     output_bias: Float[Array, " output"]
+    retained: Float[Array, " layer"] | None = None
+
+    def by_layer(self, factors: Float[Array, " layer"]) -> "Parameters":
+        return Parameters(
+            factors[0] * self.input,
+            tuple(factors[1 + layer] * part for layer, part in enumerate(self.hidden)),
+            tuple(factors[1 + layer] * part for layer, part in enumerate(self.biases)),
+            factors[-1] * self.readout,
+            factors[-1] * self.output_bias,
+            None if self.retained is None else factors * self.retained,
+        )
 
 
 class Wiring(eqx.Module):
@@ -35,6 +50,16 @@ class Wiring(eqx.Module):
     hidden: tuple[Coupling, ...]
     initial: tuple[Field, ...]
     readout: Float[Array, "output sample"]
+    biases: tuple[Float[Array, " sample"], ...] = ()
+
+    def shrunk(self, retained: Float[Array, " layer"]) -> "Wiring":
+        """The population whose weights are α θ₀. In the limit its outputs are still 0."""
+        hidden = tuple(c.shrunk(retained[1 + layer]) for layer, c in enumerate(self.hidden))
+        biases = tuple(retained[1 + layer] * bias for layer, bias in enumerate(self.biases))
+        initial = initial_fields(self.network, retained[0] * self.initial[0], hidden, biases)
+        return Wiring(
+            self.network, self.input, hidden, initial, retained[-1] * self.readout, biases
+        )
 
 
 def initial_fields(
@@ -63,6 +88,11 @@ class Neurons(eqx.Module):
     def readout(self) -> Float[Array, "output sample"]:
         """z = z₀ + γ e."""
         return self.wiring.readout + self.network.richness * self.parameters.readout
+
+    def rewired(self, wiring: Wiring) -> "Neurons":
+        retained = self.parameters.retained
+        wiring = wiring if retained is None else wiring.shrunk(retained)
+        return Neurons(wiring, self.parameters, self.layers)
 
     def outputs(self) -> Outputs:
         """f = (E[z φ] − E[z₀ φ₀]) / γ + c = E[e φ + z₀ q] + c."""
@@ -96,6 +126,8 @@ class Neurons(eqx.Module):
 def forward(wiring: Wiring, parameters: Parameters) -> Neurons:
     """h^l = h₀^l + γ d^l, with d^{l+1} = W₀ q^l + M φ^l + σb b, added to d^l through a skip."""
     network = wiring.network
+    if parameters.retained is not None:
+        wiring = wiring.shrunk(parameters.retained)
     activation, richness = network.activation, network.richness
 
     def activate(initial: Field, shift: Field) -> Layer:
@@ -126,4 +158,5 @@ def velocity(neurons: Neurons, signal: Outputs, gradients: Sequence[Field]) -> P
         biases=tuple(contract("i,is->s", bias_scale, g) for g in gradients[1:]),
         readout=contract("ic,is->cs", signal, layers[-1].features),
         output_bias=wiring.network.output_bias_scale**2 * signal.sum(axis=0),
+        retained=zeros(neurons.parameters.retained),
     )

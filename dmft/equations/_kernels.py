@@ -26,13 +26,25 @@ def input_kernel(
 
 
 def tangent_kernel(
-    network: MLP, inputs: Array, feature: Sequence[Array] | Array, gradient: Sequence[Array] | Array
+    network: MLP,
+    inputs: Array,
+    feature: Sequence[Array] | Array,
+    gradient: Sequence[Array] | Array,
+    layer_rates: Array | None = None,
 ) -> Array:
-    """NTK = Φ^L + σc² + Σ_l G^l ⊙ (σw² Φ^{l−1} + σb²), with Φ⁰ = Kˣ."""
+    """NTK = Φ^L + σc² + Σ_l G^l ⊙ (σw² Φ^{l−1} + σb²), with Φ⁰ = Kˣ.
+
+    `layer_rates` weight the terms, the readout's last.
+    """
     weight, bias = hidden_scales(network)
     below = [network.weight_scale**2 * inputs + network.bias_scale**2]
     below += [weight**2 * kernel + bias**2 for kernel in feature[:-1]]
     top = feature[-1] + network.output_bias_scale**2
+    if layer_rates is not None:
+        below, top = (
+            [layer_rates[n] * kernel for n, kernel in enumerate(below)],
+            layer_rates[-1] * top,
+        )
     if gradient[0].ndim == 4:
         below = [kernel[:, None, :, None] for kernel in below]
         top = top[:, None, :, None] * jnp.eye(gradient[0].shape[1])[:, None, :]
@@ -46,6 +58,7 @@ def sample_kernels(
     gradients: Sequence[Float[Array, "output example sample"]],
     *,
     per_output: bool,
+    layer_rates: Array | None = None,
 ) -> Kernels:
     """Φ = E[φ φᵀ] and G = E[g gᵀ] over the neurons of each layer."""
     outputs, _, samples = gradients[0].shape
@@ -53,7 +66,9 @@ def sample_kernels(
     rule, count = ("cis,djs->icjd", 1) if per_output else ("cis,cjs->ij", outputs)
     gradient = jnp.stack([contract(rule, g, g) for g in gradients]) / (samples * count)
     return Kernels(
-        feature, gradient, tangent_kernel(network, input_kernel(x, x), feature, gradient)
+        feature,
+        gradient,
+        tangent_kernel(network, input_kernel(x, x), feature, gradient, layer_rates),
     )
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..problem._arrays import frozen, real
+from ..problem._checks import as_tasks
 from ..problem._networks import MLP, hidden_scales
-from ..problem._problem import as_tasks
 from ..problem._tasks import Task
 from ._gaussian import moments
 from ._kernels import Kernels, input_kernel, tangent_kernel

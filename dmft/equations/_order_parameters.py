@@ -1,12 +1,16 @@
 """The unknowns of the saddle point, and the stretch of training on which they are defined."""
 
+from typing import Any
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ..problem._arrays import Scalar
 from ..problem._problem import Batch
-from ._couplings import Field
+from ..problem._protocol import Pace
+from ._descent import Inertia, at_rest, descend
 from ._dynamics import Parameters, Wiring
 
 TwoTime = Float[Array, "time example time example"]
@@ -16,21 +20,27 @@ class TwoTimeKernels(eqx.Module):
     """The order parameters of the weights between layers l and l + 1.
 
     Features enter as φ = φ₀ + γ q, so that nothing cancels at small γ: `moments` is the second
-    moment of (φ₀, q(0), q(1), …) in layer l, and `change_response` is A^l / γ = E[∂q/∂r].
+    moment of (φ₀, q(0), q(1), …) in layer l, with a φ₀ for each time under weight decay, and
+    `change_response` is A^l / γ = E[∂q/∂r].
     `gradient_kernel` is G^{l+1}. `backward_response` is the strictly causal part of
     B^l = E[∂g^{l+1}/∂u], and `equal_time_response` its diagonal.
     """
 
-    moments: Float[Array, "time+1 example time+1 example"]
+    moments: Float[Array, "initial+time example initial+time example"]
     gradient_kernel: Float[Array, "time output example time output example"]
     change_response: Float[Array, "time example time output example"]
     backward_response: Float[Array, "time output example time example"]
     equal_time_response: Float[Array, "time output example"]
 
+    @property
+    def initial_times(self) -> int:
+        return len(self.moments) - len(self.gradient_kernel)
+
     def feature_kernel(self, richness: Scalar) -> TwoTime:
         """Φ^l = E[φ φᵀ]."""
-        rows = self.moments[:1] + richness * self.moments[1:]
-        return rows[:, :, :1] + richness * rows[:, :, 1:]
+        first = self.initial_times
+        rows = self.moments[:first] + richness * self.moments[first:]
+        return rows[:, :, :first] + richness * rows[:, :, first:]
 
 
 class OrderParameters(eqx.Module):
@@ -47,7 +57,7 @@ class OrderParameters(eqx.Module):
 class Noise(eqx.Module):
     """One coupling's base noise: standard normals for u and r, and signs that probe responses."""
 
-    forward: Float[Array, "time+1 example sample"]
+    forward: Float[Array, "initial+time example sample"]
     backward: Float[Array, "time output example sample"]
     forward_probe: Float[Array, "time example sample"]
     backward_probe: Float[Array, "time output example sample"]
@@ -62,15 +72,27 @@ class Window(eqx.Module):
 
     wiring: Wiring
     start: Parameters
+    inertia: Inertia
     batch: Batch
     weights: Float[Array, "time example"]
-    rates: Float[Array, " time"]
+    paces: Pace
     length: Int[Array, ""]
     scale: Scalar  # of the targets, to which residuals are relative
     x: Float[Array, "example input"]
     trained: Bool[Array, "time example"]  # membership of each step's phase
-    biases: tuple[Field, ...] = ()
     noise: tuple[Noise, ...] = ()
+
+    @property
+    def rates(self) -> Float[Array, " time"]:
+        return self.paces.rate
+
+    def pace_at(self, time: Array) -> Pace:
+        return jax.tree.map(lambda values: values[time], self.paces)
+
+    def step(self, carry: tuple[Any, Inertia], force: Any, outputs: Array, time: Array) -> Any:
+        """Move a position and its inertia, at a time when the network gives `outputs`."""
+        loss = self.batch_at(time).objective(outputs)
+        return descend(carry[0], carry[1], force, loss, self.pace_at(time))
 
     @property
     def inside(self) -> Array:
@@ -78,3 +100,7 @@ class Window(eqx.Module):
 
     def batch_at(self, time: Array) -> Batch:
         return eqx.tree_at(lambda batch: batch.weights, self.batch, self.weights[time])
+
+    def at_rest(self, position: Any) -> Inertia:
+        watch = self.inertia.watch
+        return at_rest(position, self.paces.terms, 0 if watch is None else len(watch.taken))

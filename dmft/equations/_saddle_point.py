@@ -14,8 +14,8 @@ from ..problem._problem import Batch
 from . import _dynamics, _two_time
 from ._couplings import Backward, Field, KernelMemory, Layer
 from ._dynamics import Neurons, Outputs, Parameters, forward, initial_fields
-from ._loops import lean_scan, moved, repeat, zeros
-from ._order_parameters import OrderParameters, TwoTimeKernels, Window
+from ._loops import lean_scan, repeat, zeros
+from ._order_parameters import OrderParameters, Window
 from ._two_time import History, Medium, response, second_moment
 
 
@@ -59,14 +59,14 @@ class SaddlePoint(eqx.Module):
             return self._average(order, window)[0]
         signals = self._signals(order.outputs, window)
 
-        def step(carry: tuple[Parameters, Array], time: Array) -> tuple[Parameters, Array]:
-            parameters, outputs = carry
-            neurons = forward(window.wiring, parameters)
+        def step(carry: tuple[Any, Array], time: Array) -> tuple[Any, Array]:
+            state, outputs = carry
+            neurons = forward(window.wiring, state[0])
             velocity = self.velocity(neurons, signals[time], neurons.gradients(signals[time]))
             outputs = outputs.at[time].set(neurons.outputs())
-            return moved(parameters, velocity, window.rates[time]), outputs
+            return window.step(state, velocity, order.outputs[time], time), outputs
 
-        carry = window.start, order.outputs
+        carry = (window.start, window.inertia), order.outputs
         return OrderParameters(repeat(step, carry, window.length, len(window.rates))[1])
 
     def residual(self, order: OrderParameters, window: Window) -> Scalar:
@@ -86,7 +86,9 @@ class SaddlePoint(eqx.Module):
         signals = self._signals(order.outputs, window)
         kernels, runs = list(order.kernels), []
         for layer in range(len(kernels) + 1):
-            paths, to_u, to_r = self._probe(kernels, signals, window)
+            paths, to_u, to_r = self._probe(
+                OrderParameters(order.outputs, tuple(kernels)), signals, window
+            )
             runs.append(paths)
             if layer > 0:
                 g, reflex = paths.gradients[layer], paths.reflexes[layer - 1]
@@ -101,7 +103,9 @@ class SaddlePoint(eqx.Module):
                 )
             if layer < len(kernels):
                 below, probe = paths.layers[layer], window.noise[layer].backward_probe
-                stacked = jnp.concatenate([below.features[:1], below.change])
+                first, richness = kernels[layer].initial_times, window.wiring.network.richness
+                untrained = below.features[:first] - richness * below.change[:first]
+                stacked = jnp.concatenate([untrained, below.change])
                 kernels[layer] = dataclasses.replace(
                     kernels[layer],
                     moments=second_moment(stacked, stacked),
@@ -113,16 +117,14 @@ class SaddlePoint(eqx.Module):
         return OrderParameters(outputs, tuple(kernels)), Paths(outputs, layers, gradients, ())
 
     def _probe(
-        self, kernels: Sequence[TwoTimeKernels], signals: Array, window: Window
+        self, order: OrderParameters, signals: Array, window: Window
     ) -> tuple[Paths, Paths, Paths]:
         """The neurons' paths, and how they react to random signs added to every u and every r."""
-        network, impulse = window.wiring.network, window.rates[:, None, None] * signals
-        pairs = zip(kernels, window.noise, strict=True)
-        media = [_two_time.medium(network, k, noise, impulse) for k, noise in pairs]
+        media = _two_time.media(order.kernels, order.outputs, signals, window)
 
         def simulate(u: list[Array], r: list[Array]) -> Paths:
             probed = [dataclasses.replace(m, u=a, r=b) for m, a, b in zip(media, u, r, strict=True)]
-            return self._simulate(probed, signals, window)
+            return self._simulate(probed, order.outputs, signals, window)
 
         def along_u(r: list[Array]) -> tuple[Paths, Paths]:
             probes = [noise.forward_probe for noise in window.noise]
@@ -132,25 +134,27 @@ class SaddlePoint(eqx.Module):
         paths, to_r, to_u = jax.jvp(along_u, ([m.r for m in media],), (probes,), has_aux=True)
         return paths, to_u, to_r
 
-    def _simulate(self, media: Sequence[Medium], signals: Array, window: Window) -> Paths:
+    def _simulate(
+        self, media: Sequence[Medium], outputs: Array, signals: Array, window: Window
+    ) -> Paths:
         """Given the order parameters, a neuron's equations are explicit in time."""
         network, first = window.wiring.network, window.wiring.initial[0]
 
         def passes(couplings: tuple[KernelMemory, ...], parameters: Parameters) -> Any:
-            initial = initial_fields(network, first, couplings, window.biases)
+            initial = initial_fields(network, first, couplings, window.wiring.biases)
             wiring = dataclasses.replace(window.wiring, hidden=couplings, initial=initial)
             neurons = forward(wiring, parameters)
             return neurons.gradients(), neurons
 
-        def step(carry: tuple[Parameters, list[History]], time: Array) -> tuple[Any, Paths]:
-            parameters, pasts = carry
+        def step(carry: tuple[Any, list[History]], time: Array) -> tuple[Any, Paths]:
+            state, pasts = carry
             couplings = tuple(m.at(time, past) for m, past in zip(media, pasts, strict=True))
             probes = tuple(
                 eqx.tree_at(lambda c: c.initial_field, zeros(coupling), noise.forward_probe[time])
                 for coupling, noise in zip(couplings, window.noise, strict=True)
             )
             gradients, reflexes, neurons = jax.jvp(
-                lambda couplings: passes(couplings, parameters),
+                lambda couplings: passes(couplings, state[0]),
                 (couplings,),
                 (probes,),
                 has_aux=True,
@@ -162,10 +166,11 @@ class SaddlePoint(eqx.Module):
                 for past, layer, g in zip(pasts, neurons.layers, gradients[1:], strict=False)
             ]
             paths = Paths(neurons.outputs(), neurons.layers, gradients, reflexes[1:])
-            return (moved(parameters, velocity, window.rates[time]), pasts), paths
+            return (window.step(state, velocity, outputs[time], time), pasts), paths
 
         pasts = [zeros(History(m.u, m.r)) for m in media]
-        return lean_scan(step, (window.start, pasts), jnp.arange(len(window.rates)))[1]
+        start = (window.start, window.inertia), pasts
+        return lean_scan(step, start, jnp.arange(len(window.rates)))[1]
 
 
 def distance(old: OrderParameters, new: OrderParameters, window: Window) -> Scalar:
@@ -192,13 +197,18 @@ def precondition(
     At a fixed point the sum vanishes, so the answer does not depend on `ntk(time, signal)`.
     """
 
-    def step(carry: tuple[Array, Array], time: Array) -> tuple[Array, Array]:
-        outputs, correction = carry
-        corrected = outputs[time] + correction
-        surprise = equations.signal(window.batch_at(time), corrected) - signals[time]
-        return outputs.at[time].set(corrected), correction + window.rates[time] * ntk(
-            time, surprise
-        )
+    still = jnp.zeros_like(outputs[0])
+    watch, inertia = window.inertia.watch, window.at_rest(still)
+    if watch is not None:
+        inertia = dataclasses.replace(inertia, watch=dataclasses.replace(watch, position=still))
+    terms = dataclasses.replace(window.paces.terms, layer_rates=None)  # those are in the NTK
+    window = dataclasses.replace(window, paces=dataclasses.replace(window.paces, terms=terms))
 
-    carry = outputs, jnp.zeros_like(outputs[0])
-    return repeat(step, carry, window.length, len(window.rates))[0]
+    def step(carry: tuple[Array, Any], time: Array) -> tuple[Array, Any]:
+        outputs, correction = carry
+        corrected = outputs[time] + correction[0]
+        surprise = equations.signal(window.batch_at(time), corrected) - signals[time]
+        correction = window.step(correction, ntk(time, surprise), corrected, time)
+        return outputs.at[time].set(corrected), correction
+
+    return repeat(step, (outputs, (still, inertia)), window.length, len(window.rates))[0]

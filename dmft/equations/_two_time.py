@@ -8,6 +8,8 @@ With i = (time, example), sums over earlier j, σ = σw × weight_init, and outp
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -17,7 +19,7 @@ from jaxtyping import Array, Float
 from ..problem._arrays import contract, divide, root
 from ..problem._networks import MLP, hidden_scales
 from ._couplings import KernelMemory
-from ._order_parameters import Noise, TwoTimeKernels
+from ._order_parameters import Noise, TwoTimeKernels, Window
 
 
 class History(eqx.Module):
@@ -30,7 +32,7 @@ class History(eqx.Module):
 class Medium(eqx.Module):
     """All that the order parameters say to the neurons on either side of a coupling."""
 
-    u: Float[Array, "time example sample"]  # its initial value, at every time
+    u: Float[Array, "time example sample"]  # from the untrained features
     r: Float[Array, "time output example sample"]
     u_change: Float[Array, "time example sample"]
     forward: Float[Array, "time example time output example"]
@@ -48,26 +50,57 @@ class Medium(eqx.Module):
         )
 
 
-def medium(
+class _Marks(eqx.Module):
+    """For each layer, the weight of every time's signal in what it has learned, and then α."""
+
+    values: Float[Array, "layer time+1"]
+
+    def by_layer(self, factors: Array) -> "_Marks":
+        return _Marks(factors[:, None] * self.values)
+
+
+def media(
+    order_kernels: Sequence[TwoTimeKernels], outputs: Array, signals: Array, window: Window
+) -> list[Medium]:
+    """In plain descent a past signal keeps the weight η, and α is 1. In general both come from
+    running the rule of descent on a unit force at each time."""
+    network, times = window.wiring.network, len(window.rates)
+    units = jnp.broadcast_to(jnp.eye(times + 1)[:, None], (times + 1, network.depth + 1, times + 1))
+
+    def step(carry: Any, time: Array) -> tuple[Any, Array]:
+        return window.step(carry, _Marks(units[time]), outputs[time], time), carry[0].values
+
+    start = _Marks(units[-1])
+    marks = jax.lax.scan(step, (start, window.at_rest(start)), jnp.arange(times))[1]
+    return [
+        _medium(network, kernels, noise, marks[:, layer, :-1], marks[:, layer, -1], signals)
+        for layer, (kernels, noise) in enumerate(zip(order_kernels, window.noise, strict=True), 1)
+    ]
+
+
+def _medium(
     network: MLP,
     kernels: TwoTimeKernels,
     noise: Noise,
-    impulse: Float[Array, "time example output"],
+    weights: Float[Array, "time then"],
+    retained: Float[Array, " time"],
+    signals: Float[Array, "then example output"],
 ) -> Medium:
-    """`impulse` is η Δ."""
     weight, richness = hidden_scales(network)[0], network.richness
-    spread = weight * network.weight_init
-    u = spread * _correlate(kernels.moments, noise.forward)
-    r = spread * _correlate(kernels.gradient_kernel, noise.backward)
-    learned_forward = contract("sitj,tjc->sitcj", kernels.feature_kernel(richness), impulse)
-    learned_backward = contract("scitdj,tjd->scitj", kernels.gradient_kernel, impulse)
+    spread, first = weight * network.weight_init * retained, kernels.initial_times
+    u = _correlate(kernels.moments, noise.forward)
+    r = _correlate(kernels.gradient_kernel, noise.backward)
+    gain = (spread[:, None] * spread)[:, None, :, None, None]
+    impulse = weight**2 * weights[:, :, None, None] * signals
+    learned_forward = contract("sitj,stjc->sitcj", kernels.feature_kernel(richness), impulse)
+    learned_backward = contract("scitdj,stjd->scitj", kernels.gradient_kernel, impulse)
     return Medium(
-        u=jnp.broadcast_to(u[0], u[1:].shape),
-        r=r,
-        u_change=u[1:],
-        forward=spread**2 * kernels.change_response + weight**2 * learned_forward,
-        backward=spread**2 * kernels.backward_response + weight**2 * richness * learned_backward,
-        equal_time=spread**2 * kernels.equal_time_response,
+        u=spread[:, None, None] * u[:first],
+        r=spread[:, None, None, None] * r,
+        u_change=spread[:, None, None] * u[first:],
+        forward=gain * kernels.change_response + learned_forward,
+        backward=gain.swapaxes(2, 3) * kernels.backward_response + richness * learned_backward,
+        equal_time=spread[:, None, None] ** 2 * kernels.equal_time_response,
     )
 
 
@@ -114,9 +147,9 @@ def changes(network: MLP, old: TwoTimeKernels, new: TwoTimeKernels) -> list[Arra
         size = math.isqrt(kernel.size)
         return jnp.trace(kernel.reshape(size, size)), size
 
-    step = jax.tree.map(jnp.subtract, new, old)
+    step, first = jax.tree.map(jnp.subtract, new, old), new.initial_times
     gain = (hidden_scales(network)[0] * network.weight_init) ** 2
-    (q, _), (g, backward) = trace(new.moments[1:, :, 1:]), trace(new.gradient_kernel)
+    (q, _), (g, backward) = trace(new.moments[first:, :, first:]), trace(new.gradient_kernel)
     phi, forward = trace(new.feature_kernel(network.richness))
     b = square(step.backward_response) + square(step.equal_time_response)
     ratios = [

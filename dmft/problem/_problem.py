@@ -1,7 +1,7 @@
-"""A network, its tasks and their training, checked and laid out as the solvers read them."""
+"""A network, its tasks and their training, laid out as the solvers read them."""
 
-import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ._arrays import Scalar, check_finite, divide, known
+from ._arrays import Scalar, divide
 from ._losses import Loss
 from ._networks import MLP
+from ._protocol import Minibatches, Pace, Rates, Terms, minibatches
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Phase, Training, per_phase, phase_rates
 
@@ -26,8 +27,10 @@ class Batch(eqx.Module):
     targets: Float[Array, "example output"]
     heads: Bool[Array, "example output"]
     loss: Loss
+    scales: Float[Array, " output"] | None = None  # from the network's outputs to the heads'
 
     def objective(self, outputs: Float[Array, "example output"]) -> Scalar:
+        outputs = outputs if self.scales is None else outputs * self.scales
         return jnp.sum(self.weights * self.loss(outputs, self.targets, self.heads))
 
     def signal(self, outputs: Float[Array, "example output"]) -> Float[Array, "example output"]:
@@ -47,6 +50,10 @@ class Problem(eqx.Module):
     members: Int[Array, "phase member"]
     member_weights: Float[Array, "phase member"]
     task_weights: Float[Array, "phase task"]
+    scales: Float[Array, " output"] | None
+    terms: Terms
+    minibatches: Minibatches | None
+    start: Any  # the checkpoint that training goes on from, if any
     sizes: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # [split][task]
 
     @property
@@ -81,12 +88,44 @@ class Problem(eqx.Module):
         start = sum(map(sum, self.sizes[:number]))
         return slice(start, start + sum(self.sizes[number]))
 
-    def batch(self, phase: Int[Array, ""]) -> Batch:
-        indices = self.members[phase]
-        weights = self.member_weights[phase]
-        return Batch(indices, weights, self.y[indices], self.heads[indices], self.training.loss)
+    @property
+    def plain(self) -> bool:
+        """Whether a step changes nothing but what its own batch pushes on."""
+        return not jax.tree.leaves(self.terms)
 
-    def rates(self) -> "Rates":
+    @property
+    def batch_size(self) -> int:
+        return (self.members if self.minibatches is None else self.minibatches.places).shape[1]
+
+    def at_heads(self, outputs: Array) -> Array:
+        return outputs if self.scales is None else outputs * self.scales
+
+    def examples(self, indices: Int[Array, " example"], weights: Array) -> Batch:
+        targets, heads = self.y[indices], self.heads[indices]
+        return Batch(indices, weights, targets, heads, self.training.loss, self.scales)
+
+    def batch(self, phase: Int[Array, ""]) -> Batch:
+        return self.examples(self.members[phase], self.member_weights[phase])
+
+    def minibatch(self, phase: Int[Array, ""], step: Int[Array, ""]) -> Batch:
+        assert self.minibatches is not None
+        places, factors = self.minibatches.at(phase, step)
+        weights = factors * self.member_weights[phase, places]
+        return self.examples(self.members[phase, places], weights)
+
+    def weights_at(self, phase: Int[Array, ""], step: Int[Array, ""]) -> Float[Array, " member"]:
+        """A step's weights on all its phase's members."""
+        weights = self.member_weights[phase]
+        if self.minibatches is None:
+            return weights
+        places, factors = self.minibatches.at(phase, step)
+        return weights * jnp.zeros_like(weights).at[places].add(factors)
+
+    def pace(self, rates: Rates, phase: Int[Array, "*shape"], step: Int[Array, "*shape"]) -> Pace:
+        terms = jax.tree.map(lambda values: values[phase], self.terms)
+        return Pace(phase, step, rates.at(phase, step), terms)
+
+    def rates(self) -> Rates:
         assert isinstance(self.training, GradientDescent)
         rates = [jnp.atleast_1d(rate) for rate in phase_rates(self.training, self.steps)]
         lengths = np.array([len(rate) for rate in rates])
@@ -94,34 +133,11 @@ class Problem(eqx.Module):
         return Rates(values, jnp.asarray(np.cumsum(lengths) - lengths), jnp.asarray(lengths != 1))
 
 
-class Rates(eqx.Module):
-    """Learning rates by phase and step. A constant one is stored once."""
-
-    values: Float[Array, " value"]
-    starts: Int[Array, " phase"]
-    scheduled: Bool[Array, " phase"]
-
-    def at(self, phase: Int[Array, "*shape"], step: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
-        index = self.starts[phase] + jnp.where(self.scheduled[phase], step, 0)
-        return self.values.at[index].get(mode="clip")
-
-    def elapsed(self, phase: Array, step: Array) -> Array:
-        """The time that a phase has run after `step` steps."""
-        start = self.starts[phase]
-        total = jnp.concatenate([jnp.zeros(1), jnp.cumsum(self.values)])
-        summed = total.at[start + step].get(mode="clip") - total[start]
-        return jnp.where(self.scheduled[phase], summed, step * self.values[start])
-
-
-def _phases(training: Training, tasks: int) -> tuple[Phase, ...]:
+def phases_of(training: Training, tasks: int) -> tuple[Phase, ...]:
     return training.phases or tuple(Phase((task,), (jnp.ones(()),)) for task in range(tasks))
 
 
-def count_phases(training: Training, tasks: Sequence[Task]) -> int:
-    return len(training.phases or tasks)
-
-
-def _columns(task: Task) -> int:
+def columns_needed(task: Task) -> int:
     """How many outputs the network needs for this task."""
     return max(task.y.shape[1], max(task.outputs or (0,)) + 1)
 
@@ -133,156 +149,97 @@ def _targets(task: Task, part: Task, outputs: int) -> tuple[Array, np.ndarray]:
     return y, np.broadcast_to(np.isin(np.arange(outputs), head), y.shape)
 
 
-def assemble(network: MLP, tasks: Sequence[Task], training: Training) -> Problem:
-    outputs = max(map(_columns, tasks))
+def _members(phase: Phase, tasks: Sequence[Task], seed: int) -> tuple[np.ndarray, Array]:
+    """A phase's examples, and the weights on their losses."""
+    sizes = [len(task.x) for task in tasks]
+    rows, weights = [], []
+    for task, weight, count in zip(phase.tasks, phase.weights, phase.counts(sizes), strict=True):
+        # One order for each task, so that a shrinking buffer keeps examples that it had.
+        kept = np.sort(np.random.default_rng([seed, task]).permutation(sizes[task])[:count])
+        own = tasks[task].weights
+        shares = jnp.ones(count) if own is None else own[kept]
+        rows.append(sum(sizes[:task]) + kept)
+        weights.append(weight * divide(shares, shares.sum()))
+    return np.concatenate(rows), jnp.concatenate(weights)
+
+
+def _head_scales(network: MLP, tasks: Sequence[Task], earlier: Array | None) -> Array | None:
+    """γ / γ_head for each output."""
+    scales = earlier
+    for task in tasks:
+        if task.richness is None:
+            continue
+        scales = jnp.ones(max(map(columns_needed, tasks))) if scales is None else scales
+        head = np.array(task.outputs or range(len(scales)))
+        scales = scales.at[head].set(network.richness / task.richness)
+    return scales
+
+
+def _terms(training: Training, groups: list[list[int]], boosts: Array, continued: bool) -> Terms:
+    if not isinstance(training, GradientDescent):
+        return Terms()
+    phases = len(groups)
+
+    def each(value: Array | None, ndim: int = 0) -> Array | None:
+        if value is None or value.ndim > ndim:
+            return value
+        return jnp.broadcast_to(value, (phases, *value.shape))
+
+    pull, stop, size = training.pull, training.stop_loss, training.batch_size
+    if pull is not None and pull.ndim == 0:
+        pull = pull * (continued | (np.arange(phases) > 0))
+    epochs = [max(1.0, max(counts) / (size or np.inf)) for counts in groups]
+    return Terms(
+        momentum=each(training.momentum),
+        weight_decay=each(training.weight_decay),
+        pull=pull,
+        layer_rates=each(training.layer_rates, 1),
+        stop_loss=None if stop is None else stop * boosts,
+        epoch=None if stop is None else jnp.array(epochs),
+    )
+
+
+def assemble(network: MLP, tasks: Sequence[Task], training: Training, start: Any = None) -> Problem:
+    outputs = max(map(columns_needed, tasks))
     splits = [list(tasks)] + [[getattr(task, split) for task in tasks] for split in SPLITS[1:]]
     parts = [(t, p) for split in splits for t, p in zip(tasks, split, strict=True) if p is not None]
     targets, heads = zip(*(_targets(task, part, outputs) for task, part in parts), strict=True)
     sizes = tuple(tuple(0 if part is None else len(part.x) for part in split) for split in splits)
 
-    starts = np.cumsum((0, *sizes[0]))
-    shares = [jnp.ones(len(task.x)) if task.weights is None else task.weights for task in tasks]
-    phases = _phases(training, len(tasks))
-    size = max(sum(sizes[0][task] for task in phase.tasks) for phase in phases)
-    members, weights = [], []
-    for phase in phases:
-        rows = np.concatenate([np.arange(starts[task], starts[task + 1]) for task in phase.tasks])
-        members.append(np.pad(rows, (0, size - len(rows)), mode="edge"))
-        terms = [
-            weight * divide(shares[task], shares[task].sum())
-            for task, weight in zip(phase.tasks, phase.weights, strict=True)
+    phases, seed = phases_of(training, len(tasks)), getattr(training, "seed", 0)
+    members = [_members(phase, tasks, seed) for phase in phases]
+    groups = [phase.counts(sizes[0]) for phase in phases]
+    size = max(map(sum, groups))
+    task_weights = jnp.stack(
+        [
+            jnp.zeros(len(tasks)).at[np.array(phase.tasks)].set(jnp.stack(phase.weights))
+            for phase in phases
         ]
-        weights.append(jnp.pad(jnp.concatenate(terms), (0, size - len(rows))))
-    task_weights = [
-        jnp.zeros(len(tasks)).at[np.array(phase.tasks)].set(jnp.stack(phase.weights))
-        for phase in phases
-    ]
+    )
+    # A head's phases train at its own γ², which is the same as weighting their loss.
+    scales, boosts = _head_scales(network, tasks, start and start.scales), jnp.ones(len(phases))
+    if scales is not None:
+        own = jnp.stack([scales[(task.outputs or (0,))[0]] for task in tasks])
+        boosts = own[jnp.argmax(task_weights, axis=1)] ** -2
+    weights = jnp.stack([jnp.pad(weights, (0, size - len(weights))) for _, weights in members])
+    batches = None
+    if isinstance(training, GradientDescent) and (training.batch_size or size) < max(
+        map(max, groups)
+    ):
+        steps = per_phase(training.steps, len(phases), "steps")
+        batches = minibatches(groups, steps, training.batch_size or size, seed)
     return Problem(
         network,
         training,
         x=jnp.concatenate([part.x.reshape(len(part.x), -1) for _, part in parts]),
         y=jnp.concatenate(targets),
         heads=jnp.asarray(np.concatenate(heads)),
-        members=jnp.asarray(np.stack(members)),
-        member_weights=jnp.stack(weights),
-        task_weights=jnp.stack(task_weights),
+        members=jnp.asarray(np.stack([np.pad(r, (0, size - len(r)), "edge") for r, _ in members])),
+        member_weights=boosts[:, None] * weights,
+        task_weights=task_weights,
+        scales=scales,
+        terms=_terms(training, groups, boosts, start is not None),
+        minibatches=batches,
+        start=start,
         sizes=sizes,
     )
-
-
-def is_valid(problem: Problem) -> Bool[Array, ""]:
-    """The checks on values that could not be made while they were traced."""
-    floats = jax.tree.leaves(eqx.filter(problem, eqx.is_inexact_array))
-    network, training = problem.network, problem.training
-    pace = training.duration if isinstance(training, GradientFlow) else training.learning_rate
-    signed = jax.tree.leaves((network.richness, pace, problem.member_weights))
-    checks = [jnp.isfinite(leaf).all() for leaf in floats] + [(leaf >= 0).all() for leaf in signed]
-    return jnp.stack(checks).all()
-
-
-def check(network: MLP, tasks: Task | Sequence[Task], training: Training) -> tuple[Task, ...]:
-    """Raise on whatever is wrong across the arguments, and return the tasks as a tuple."""
-    if not isinstance(network, MLP):
-        raise TypeError(f"`network` must be a dmft.MLP, not {type(network).__name__}")
-    if not isinstance(training, Training):
-        raise TypeError(
-            f"`training` must be a GradientDescent or a GradientFlow, not {type(training).__name__}"
-        )
-    tasks = as_tasks(tasks)
-    _check_phases(training, tasks)
-    if training.loss.name == "cross_entropy":
-        _check_probabilities(tasks)
-    _warn_of_scale(network, tasks)
-    return tasks
-
-
-def as_tasks(tasks: Task | Sequence[Task]) -> tuple[Task, ...]:
-    tasks = (tasks,) if isinstance(tasks, Task) else tuple(tasks)
-    if not tasks:
-        raise ValueError("`tasks` is empty: give at least one Task")
-    for number, task in enumerate(tasks):
-        if not isinstance(task, Task):
-            raise TypeError(f"`tasks[{number}]` must be a dmft.Task, not {type(task).__name__}")
-    outputs, first = max(map(_columns, tasks)), tasks[0]
-    for number, task in enumerate(tasks):
-        if task.x.size // len(task.x) != first.x.size // len(first.x):
-            raise ValueError(
-                f"Tasks must share one input dimension, but `x` has examples of shape "
-                f"{first.x.shape[1:]} in task 0 and {task.x.shape[1:]} in task {number}"
-            )
-        if task.outputs is None and task.y.shape[1] != outputs:
-            raise ValueError(
-                f"`y` of task {number} has {task.y.shape[1]} outputs, but another task has "
-                f"{outputs}: give them the same `classes`, or each its own head with `outputs=`"
-            )
-        shared = task.outputs is None and first.outputs is None
-        if shared and task.classes and first.classes and task.classes != first.classes:
-            raise ValueError(
-                f"Task {number} has `classes` {task.classes} and task 0 has {first.classes}: "
-                "pass both the same `classes`, so that an output means one thing"
-            )
-        for name in ("x", "y"):
-            seen = known(getattr(task, name))
-            if seen is not None:
-                check_finite(seen, f"`{name}` of task {number}")
-    for split in SPLITS[1:]:
-        missing = [number for number, task in enumerate(tasks) if getattr(task, split) is None]
-        if 0 < len(missing) < len(tasks):
-            raise ValueError(f"Task {missing[0]} has no `{split}` set: give one to all, or none")
-    return tasks
-
-
-def _check_phases(training: Training, tasks: tuple[Task, ...]) -> None:
-    for number, phase in enumerate(training.phases or ()):
-        if phase.listed not in (None, len(tasks)):
-            raise ValueError(
-                f"`phases[{number}]` has {phase.listed} weights, but there are {len(tasks)} tasks"
-            )
-        if max(phase.tasks) >= len(tasks):
-            raise ValueError(
-                f"`phases[{number}]` names task {max(phase.tasks)}, "
-                f"but tasks run from 0 to {len(tasks) - 1}"
-            )
-    phases = count_phases(training, tasks)
-    if isinstance(training, GradientDescent):
-        per_phase(training.steps, phases, "steps")
-    elif training.duration.ndim:
-        per_phase((None,) * len(training.duration), phases, "duration")
-
-
-def _check_probabilities(tasks: tuple[Task, ...]) -> None:
-    for number, task in enumerate(tasks):
-        if len(task.outputs or range(task.y.shape[1])) < 2:
-            raise ValueError(
-                f"Cross-entropy needs at least two outputs, but task {number} has one: "
-                "build it with `labels=` and `classes=`, or use the squared loss"
-            )
-        y = known(task.y)
-        if y is None:
-            continue
-        if task.outputs and y.shape[1] != len(task.outputs):
-            y = y[:, list(task.outputs)]
-        if (y < 0).any() or not np.allclose(y.sum(axis=1), 1, atol=1e-2):
-            raise ValueError(
-                f"Cross-entropy needs each row of `y` to be probabilities over the task's outputs, "
-                f"but those of task {number} are not: build it with `labels=` and `classes=`"
-            )
-
-
-def _warn_of_scale(network: MLP, tasks: tuple[Task, ...]) -> None:
-    seen = [known(task.x) for task in tasks]
-    scale = known(network.weight_scale)
-    if scale is None or any(x is None for x in seen):
-        return
-    rows = [x.reshape(len(x), -1)[:1024].astype(float) for x in seen if x is not None]
-    squares = np.concatenate([np.mean(x**2, axis=1) for x in rows])
-    dimension = rows[0].shape[1]
-    unit_norm = dimension >= 8 and np.allclose(squares * dimension, 1, atol=1e-3)
-    least = 0.2 if unit_norm else 0.05
-    if not any(least < squares.mean() * factor < 20 for factor in (1, scale**2)):
-        warnings.warn(
-            f"The inputs have a mean square of {squares.mean():.3g}, far from 1, so `richness` and "
-            "`learning_rate` are not what they seem: scaling x by s acts as richness / s and "
-            "learning_rate × s². See `dmft.data.normalize`.",
-            stacklevel=4,
-        )

@@ -23,6 +23,7 @@ class Code(enum.IntEnum):
     INTEGRATION_FAILED = 5
     NOT_LAZY = 6
     NO_DERIVATIVE = 7
+    NO_RICHNESS = 8
 
 
 _MESSAGES = {
@@ -55,6 +56,10 @@ _MESSAGES = {
         "failed. Lower `learning_rate` (about {rate:.2g} should be stable), or use a smooth "
         "activation."
     ),
+    Code.NO_RICHNESS: (
+        "A real network divides its outputs by the richness, so with `weight_decay` or an "
+        "`optimizer` that must be above 0."
+    ),
     Code.NOT_LAZY: (
         "`Exact` needs richness 0 or the linear activation. Use `Causal` or `FixedPoint` for a "
         "nonlinear network that learns features."
@@ -78,7 +83,10 @@ class Status(eqx.Module):
     @property
     def name(self) -> str:
         """One of success, invalid, diverged, not_converged, rank_exhausted,
-        integration_failed, not_lazy and no_derivative. For a batch, that of the first failure."""
+        integration_failed, not_lazy, no_derivative and no_richness.
+
+        For a batch, that of the first failure.
+        """
         return Code(self._first(self.code)).name.lower()
 
     @property

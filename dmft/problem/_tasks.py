@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ._arrays import known, real, whole
+from ._arrays import Scalar, known, real, scalar, whole
 
 
 class Task(eqx.Module):
@@ -24,18 +24,23 @@ class Task(eqx.Module):
         weights: each example's share of the task's training loss, which is their weighted mean.
         outputs: the outputs that are this task's head; its loss and accuracy see no others.
             Targets have a column either for each of these or for each output of the network.
+        richness: its head's own γ, which divides the head's outputs. Phases whose main task this
+            is then train at η γ² N with it. By default the network's.
         test, validation: held-out examples, as a Task or as a pair like this task's own:
             (x, y) or (x, labels).
+        name: for tables and plots.
     """
 
     x: Float[Array, "example ..."]
     y: Float[Array, "example output"]
     labels: Int[Array, " example"] | None
     weights: Float[Array, " example"] | None
+    richness: Scalar | None
     test: "Task | None"
     validation: "Task | None"
     classes: tuple[Hashable, ...] | None = eqx.field(static=True)
     outputs: tuple[int, ...] | None = eqx.field(static=True)
+    name: str | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -46,9 +51,12 @@ class Task(eqx.Module):
         classes: int | Sequence[Hashable] | None = None,
         weights: Any = None,
         outputs: Sequence[int] | None = None,
+        richness: Any = None,
         test: "Task | tuple[Any, Any] | None" = None,
         validation: "Task | tuple[Any, Any] | None" = None,
+        name: str | None = None,
     ):
+        self.name = None if name is None else str(name)
         self.x = real(x, "x")
         if self.x.ndim == 0 or self.x.size == 0:
             raise ValueError(f"`x` must be [example, ...] and not empty, not shape {self.x.shape}")
@@ -67,10 +75,11 @@ class Task(eqx.Module):
             # A traced label cannot be checked here; NaN makes the solve report it.
             self.y = jnp.eye(len(self.classes)).at[self.labels].get(mode="fill")
         if len(self.y) != len(self.x):
-            name = "y" if labels is None else "labels"
-            raise ValueError(f"`x` has {len(self.x)} examples but `{name}` has {len(self.y)}")
+            given = "y" if labels is None else "labels"
+            raise ValueError(f"`x` has {len(self.x)} examples but `{given}` has {len(self.y)}")
         self.weights = None if weights is None else _check_weights(weights, len(self.x))
         self.outputs = None if outputs is None else _check_head(outputs, self.y.shape[1])
+        self.richness = None if richness is None else scalar(richness, "richness")
         self.test = self._held_out(test, "test")
         self.validation = self._held_out(validation, "validation")
 

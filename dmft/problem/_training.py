@@ -19,6 +19,12 @@ class Phase(eqx.Module):
     tasks: tuple[int, ...] = eqx.field(static=True)
     weights: tuple[Scalar, ...]
     listed: int | None = eqx.field(static=True, default=None)  # tasks that a full row named
+    limits: tuple[int | None, ...] | None = eqx.field(static=True, default=None)  # on examples
+
+    def counts(self, sizes: Sequence[int]) -> list[int]:
+        """How many examples each of its tasks brings."""
+        limits = self.limits or (None,) * len(self.tasks)
+        return [min(sizes[t], n or sizes[t]) for t, n in zip(self.tasks, limits, strict=True)]
 
 
 def _as_phase(phase: Any, number: int) -> Phase:
@@ -65,50 +71,120 @@ def _as_rate(rate: Any, steps: int) -> Array:
     return real(rate, "learning_rate", minimum=0.0)
 
 
+def _per_phase(value: Any, name: str, most: int = 1) -> Array | None:
+    if value is None:
+        return None
+    array = real(value, name, minimum=0.0)
+    if not most - 1 <= array.ndim <= most:
+        kind = "a row with a factor for each layer" if most == 2 else "one value"
+        raise ValueError(f"`{name}` must be {kind}, or one per phase, not shape {array.shape}")
+    return array
+
+
+def _counts(value: Any, name: str) -> Any:
+    if value is None:
+        return None
+    if np.ndim(value):
+        return tuple(whole(count, name, minimum=0) for count in value)
+    return whole(value, name, minimum=0)
+
+
 class GradientDescent(eqx.Module):
-    """Full-batch gradient descent, θ ← θ − η γ² N ∇loss, at which time is η × steps.
+    """Gradient descent, at which time is η × steps. With all its terms, a step is
+
+        v ← β v − γ² N ∇loss − λ θ − κ (θ − θ*)          θ ← θ + η a v
 
     Args:
         learning_rate: η. One value or one per phase; an array with a value for each step, of all
             training or of a phase; or an optax schedule, which restarts at each phase.
         steps: one number, or one per phase.
+        epochs: in place of `steps`, passes through the largest task of each phase.
         loss: "squared" (½‖y − f‖²), "cross_entropy", or a function of one example's outputs
             and targets.
         phases: by default one per task, in order. An entry is a task's index, a dict from tasks
             to the weights on their losses, or a row with a weight for every task:
-            `[0, {0: 0.2, 1: 1.0}]` replays task 0 while task 1 trains.
+            `[0, {0: 0.2, 1: 1.0}]` replays task 0 while task 1 trains. See `dmft.protocols`.
+        batch_size: examples from each of a phase's tasks in a step. By default all.
+        seed: draws the minibatches and replay buffers, which are the same for every solver.
+        momentum, weight_decay: β and λ, one value or one per phase. v carries across phases.
+        pull: κ, towards the weights θ* with which the phase began. One value holds in every phase
+            that follows another; or give one per phase.
+        layer_rates: a, for each hidden layer and then the readout; or such a row for each phase.
+            0 freezes a layer.
+        stop_loss: a phase idles once its weighted loss has fallen to this; one value or one per
+            phase. `stats["steps_taken"]` says when.
+        optimizer: for `FiniteWidth` only, an optax optimiser in place of momentum and decay. It
+            sees θ and γ² N ∇loss, and η multiplies its updates. With it, η is 1 by default.
     """
 
-    learning_rate: Array | tuple[Array, ...]
-    steps: int | tuple[int, ...] = eqx.field(static=True)
+    learning_rate: Any
+    steps: Any = eqx.field(static=True)
+    epochs: Any = eqx.field(static=True)
     loss: Loss
     phases: tuple[Phase, ...] | None
+    batch_size: int | None = eqx.field(static=True)
+    seed: int = eqx.field(static=True)
+    momentum: Array | None
+    weight_decay: Array | None
+    pull: Array | None
+    layer_rates: Array | None
+    stop_loss: Array | None
+    optimizer: Any
 
     def __init__(
         self,
         *,
-        learning_rate: Any,
-        steps: int | Sequence[int],
+        learning_rate: Any = None,
+        steps: int | Sequence[int] | None = None,
+        epochs: int | Sequence[int] | None = None,
         loss: str | LossFunction = "squared",
         phases: Any = None,
+        batch_size: int | None = None,
+        seed: int = 0,
+        momentum: Any = None,
+        weight_decay: Any = None,
+        pull: Any = None,
+        layer_rates: Any = None,
+        stop_loss: Any = None,
+        optimizer: Any = None,
     ):
-        if np.ndim(steps):
-            self.steps = tuple(whole(count, "steps", minimum=0) for count in steps)  # type: ignore[union-attr]
-        else:
-            self.steps = whole(steps, "steps", minimum=0)
+        if (steps is None) == (epochs is None):
+            raise ValueError("GradientDescent needs either `steps` or `epochs`, and not both")
+        if learning_rate is None and optimizer is None:
+            raise ValueError("GradientDescent needs a `learning_rate`")
+        self.steps, self.epochs = _counts(steps, "steps"), _counts(epochs, "epochs")
+        self.learning_rate = _as_rates(1 if learning_rate is None else learning_rate, self.steps)
         self.loss = as_loss(loss)
         self.phases = _as_phases(phases)
-        if callable(learning_rate) and isinstance(self.steps, tuple):
-            learning_rate = [learning_rate] * len(self.steps)
-        if callable(learning_rate):
-            self.learning_rate = _as_rate(learning_rate, self.steps)[None]  # type: ignore[arg-type]
-        elif isinstance(learning_rate, list | tuple) and any(
-            callable(rate) or np.ndim(rate) for rate in learning_rate
-        ):
-            counts = per_phase(self.steps, len(learning_rate), "steps")
-            self.learning_rate = tuple(map(_as_rate, learning_rate, counts))
-        else:
-            self.learning_rate = real(learning_rate, "learning_rate", minimum=0.0)
+        self.batch_size = None if batch_size is None else whole(batch_size, "batch_size")
+        self.seed = whole(seed, "seed", minimum=0)
+        self.momentum = _per_phase(momentum, "momentum")
+        if momentum is not None and known(jnp.any(real(momentum, "momentum") >= 1)):
+            raise ValueError(f"`momentum` must be below 1, not {momentum}")
+        self.weight_decay = _per_phase(weight_decay, "weight_decay")
+        self.pull = _per_phase(pull, "pull")
+        self.layer_rates = _per_phase(layer_rates, "layer_rates", 2)
+        self.stop_loss = _per_phase(stop_loss, "stop_loss")
+        if optimizer is not None:
+            if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+                raise ValueError("`optimizer` must be from optax, such as `optax.adam(1e-3)`")
+            if momentum is not None or weight_decay is not None:
+                raise ValueError("With an `optimizer`, put momentum and weight decay inside it")
+        self.optimizer = optimizer
+
+
+def _as_rates(rate: Any, steps: Any) -> Any:
+    """Schedules become arrays, once the steps are known."""
+    listed = isinstance(rate, list | tuple) and any(callable(r) or np.ndim(r) for r in rate)
+    if not listed and not callable(rate):
+        return real(rate, "learning_rate", minimum=0.0)
+    if steps is None:
+        return tuple(r if callable(r) else _as_rate(r, 0) for r in rate) if listed else rate
+    if callable(rate):
+        if not isinstance(steps, tuple):
+            return _as_rate(rate, steps)[None]
+        rate = [rate] * len(steps)
+    return tuple(map(_as_rate, rate, per_phase(steps, len(rate), "steps")))
 
 
 def phase_rates(training: GradientDescent, steps: Sequence[int]) -> list[Array]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..problem._problem import Problem
-from ._inputs import carries_fields
+from ._inputs import carried_examples
 from ._record import Record, Timeline
 
 
@@ -29,10 +29,12 @@ def population_bytes(
     problem: Problem, record: Record, samples: int, replicas: int, rank: int
 ) -> float:
     depth, inputs = problem.network.depth, problem.x.shape[1]
-    batch = max(problem.members.shape[1], min(len(problem.x), 256))
-    carried = problem.trained if carries_fields(problem) else inputs
+    batch = max(problem.batch_size, min(len(problem.x), 256))
+    carried = carried_examples(problem) or inputs
     rows = 2 * inputs + 3 * carried + 5 * depth * batch + 4 * (depth - 1) * rank
     rows += inspected_fields(problem, record)
+    state = carried + 2 * (depth - 1) * rank
+    rows += state * (len(jax.tree.leaves(problem.terms)) + 2 * replicas * record.checkpoint)
     return float_bytes() * (at_once(replicas) * samples * rows + 3 * problem.x.size)
 
 

@@ -13,13 +13,14 @@ from ..problem._arrays import frozen, whole
 from ..problem._problem import Problem
 from ..problem._training import GradientDescent, tolerance
 from ._budget import population_bytes
+from ._checkpoint import earlier_rank, keeping, origin, with_checkpoint
 from ._control import corrected, initial_ntk
 from ._driver import drive
 from ._inputs import draw_ends
-from ._model import Run, Solver, over_replicas
+from ._model import Run, Solver, State, over_replicas
 from ._population import Population
 from ._record import Record, Timeline
-from ._sampling import circulant, principal_directions
+from ._sampling import circulant
 
 DEFAULT_SAMPLES, DEFAULT_REPLICAS = 2048, 16
 
@@ -65,7 +66,8 @@ class Causal(Solver):
         if rank is None:
             rank = 16 * math.ceil(2 + problem.trained * math.sqrt(problem.num_outputs) / 2)
             if isinstance(problem.training, GradientDescent):
-                rank = min(rank, max(1, problem.members.shape[1] * sum(problem.steps)))
+                rank = min(rank, max(1, problem.batch_size * sum(problem.steps)))
+        rank += earlier_rank(problem)
         return None if 2 * rank >= self.samples else rank
 
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
@@ -75,14 +77,20 @@ class Causal(Solver):
         if self._dense(problem):
             notes += (
                 f"The learned weights need a rank too near the {self.samples:,} samples, so Causal "
-                "keeps them as dense matrices: it is an ensemble of networks of that width. "
-                "`Solution.width_bias` estimates their bias, which more `samples` lower.",
+                "keeps them as dense matrices: it is an ensemble of networks of that width, with a "
+                "bias that more `samples` lower."
+                + " `Solution.width_bias` estimates it."
+                * (problem.start is None),
             )
         return notes
 
     def _enlarged(self, problem: Problem) -> "Causal | None":
         rank = self._capacity(problem)
-        return None if rank is None else dataclasses.replace(self, rank=2 * rank)
+        return (
+            None
+            if rank is None
+            else dataclasses.replace(self, rank=2 * rank - earlier_rank(problem))
+        )
 
     def _bytes(self, problem: Problem, record: Record) -> float:
         rank = self._capacity(problem) or self.samples
@@ -93,7 +101,7 @@ class Causal(Solver):
 
     def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
         run = self._populations(problem, record, timeline, key)
-        if not self._dense(problem) or self.samples < 2:
+        if not self._dense(problem) or self.samples < 2 or problem.start is not None:
             return run
         # The bias falls as 1 / samples, so halving them adds as much again.
         half = dataclasses.replace(self, samples=self.samples // 2, rank=self.samples)
@@ -105,10 +113,10 @@ class Causal(Solver):
     def _populations(
         self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray
     ) -> Run:
-        directions = principal_directions(problem.x[: problem.trained])
+        key, directions, earlier = origin(problem, key)
         hidden = problem.network.depth - 1
 
-        def replica(key: PRNGKeyArray) -> tuple[Run, jax.Array | None]:
+        def replica(key: PRNGKeyArray, earlier: State | None) -> tuple[Run, jax.Array | None]:
             keys = jax.random.split(jax.random.fold_in(key, 1), hidden)
             population = Population(
                 problem,
@@ -117,12 +125,14 @@ class Causal(Solver):
                 tuple(circulant(key, self.samples) for key in keys),
                 self._capacity(problem),
                 self.rank_tolerance,
+                earlier,
             )
             run, state = drive(population, problem, record, timeline)
             run.stats.update(population.stats(state))
-            return run, initial_ntk(population)
+            return keeping(run, state, record), initial_ntk(population)
 
-        run, ntks = over_replicas(replica, key, self.replicas)
+        run, ntks = over_replicas(replica, key, self.replicas, earlier)
+        run = with_checkpoint(run, problem, self, key, directions)
         return corrected(run, ntks, problem, timeline)
 
 

@@ -30,9 +30,12 @@ Paths = Float[Array, "replica time example output"]
 
 
 def initial_ntk(population: Population) -> Float[Array, "example output trained output"] | None:
-    """The population's own NTK before training, or None where the correction does not pay."""
+    """The population's own NTK before training, or None where the correction does not pay or
+    lazy training would not follow that kernel."""
     problem = population.problem
-    if problem.y.size > _LARGEST:
+    terms = problem.terms
+    changing = terms.weight_decay, terms.layer_rates, terms.stop_loss, problem.start
+    if problem.y.size > _LARGEST or any(part is not None for part in changing):
         return None
     neurons = population.neurons(population.start(), jnp.arange(len(problem.x)))
     features = [layer.features for layer in neurons.layers]
@@ -48,7 +51,9 @@ def corrected(run: Run, ntks: Array | None, problem: Problem, timeline: Timeline
     ntks = jnp.concatenate([ntks, with_outputs(exact, problem.num_outputs)[None]])
 
     def train(ntk: Array) -> tuple[Array, Array]:
-        machine = KernelMachine(ntk, jnp.zeros((problem.trained, problem.num_outputs)))
+        machine = KernelMachine(
+            ntk, jnp.zeros((problem.trained, problem.num_outputs)), plain=problem.plain
+        )
         lazy = drive(machine, problem, Record(), timeline)[0]
         return lazy.observations.outputs, lazy.status.ok
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from ..equations._loops import lean_scan, repeat, zeros
 from ..problem._problem import Problem
 from ..problem._status import Code, Status, code_if, note, success
-from ._model import Clock, Model, Observation, Run, State
+from ._model import Model, Observation, Run, State
 from ._record import Record, Timeline
 
 # Outputs this many times the largest target have diverged, whether or not they have overflowed.
@@ -52,7 +52,7 @@ def _chunks(timeline: Timeline) -> tuple[_Chunk, int, int]:
 
 def diverged(problem: Problem, outputs: Array) -> Array:
     limit = _RUNAWAY * jnp.maximum(1, jnp.max(jnp.abs(problem.y)))
-    return code_if(~jnp.all(jnp.abs(outputs) < limit), Code.DIVERGED)
+    return code_if(~jnp.all(jnp.abs(problem.at_heads(outputs)) < limit), Code.DIVERGED)
 
 
 def drive(
@@ -61,22 +61,34 @@ def drive(
     """Train `model`. `accuracy` is the default tolerance of a flow."""
     chunks, longest, group = _chunks(timeline)
     start = model.start()
+    start = dataclasses.replace(start, inertia=model.inertia(start.parameters, problem))
+    # Untrained outputs are 0, and on a large data set it pays not to compute them.
+    known_start = problem.start is None and len(problem.x) > 4096
+    first = int(known_start and not (record.kernels or record.samples))
     blank = jax.eval_shape(lambda state: model.observe(state, record), start)
     rates = None if timeline.flow else problem.rates()
 
+    stepwise = problem.minibatches is not None and model.takes_minibatches
+
     def descend(state: State, status: Status, chunk: _Chunk) -> tuple[State, Status]:
-        stage, state = model.enter(state, problem.batch(chunk.phase))
+        if not stepwise:
+            stage, state = model.enter(state, problem.batch(chunk.phase))
 
         def step(carry: tuple[State, Status], index: Array) -> tuple[State, Status]:
             assert rates is not None
-            clock = Clock(chunk.phase, chunk.start + index)
-            state, outputs = stage.step(carry[0], rates.at(clock.phase, clock.step), clock)
+            pace = problem.pace(rates, chunk.phase, chunk.start + index)
+            if stepwise:
+                own, state = model.enter(carry[0], problem.minibatch(pace.phase, pace.step))
+                state, outputs = own.step(state, pace)
+                state = own.leave(state)
+            else:
+                state, outputs = stage.step(carry[0], pace)
             code = diverged(problem, outputs)
             code = jnp.where(code == Code.SUCCESS, model.failure(state), code)
-            return state, note(carry[1], code, clock.phase, clock.step)
+            return state, note(carry[1], code, pace.phase, pace.step)
 
         state, status = repeat(step, (state, status), chunk.length, longest)
-        return stage.leave(state), status
+        return state if stepwise else stage.leave(state), status
 
     def advance(
         carry: tuple[State, Status, Observation], chunk: _Chunk
@@ -94,7 +106,7 @@ def drive(
             state, status = descend(state, status, chunk)
             end = chunk.start + chunk.length
         seen = jax.lax.cond(
-            chunk.slot < timeline.size,
+            (chunk.slot >= first) & (chunk.slot < timeline.size),
             lambda state: model.observe(state, record),
             lambda _: zeros(blank),
             state,
@@ -114,4 +126,6 @@ def drive(
     carry = start, success(), zeros(dataclasses.replace(blank, code=None), (timeline.size,))
     (state, status, records), steps = lean_scan(advance, carry, chunks, group)
     stats = {"integrator_steps": steps.sum()} if timeline.flow else {}
+    if state.inertia.watch is not None:
+        stats["steps_taken"] = state.inertia.watch.taken
     return Run(records, status, stats), state

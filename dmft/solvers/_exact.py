@@ -45,6 +45,12 @@ class Exact(Solver):
         return Exact(rank=2 * self._capacity(problem))
 
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        terms = problem.terms
+        if terms.weight_decay is not None or terms.layer_rates is not None or record.checkpoint:
+            raise ValueError(
+                "Exact takes no `weight_decay` or `layer_rates`, and keeps no checkpoint: "
+                "use Causal, which also solves richness 0 and linear networks"
+            )
         if record.samples:
             raise ValueError("Exact has no neurons to sample: use Causal for `Record(samples=)`")
         return super()._check(problem, record)
@@ -70,6 +76,7 @@ class Exact(Solver):
                 jnp.zeros((problem.trained, problem.num_outputs)),
                 jax.tree.map(lambda k: k[..., : problem.trained, :], kernels),
                 code_if(problem.network.richness != 0, Code.NOT_LAZY),
+                problem.plain,
             )
             run = drive(machine, problem, record, timeline, _FLOW_TOLERANCE)[0]
         return jax.tree.map(lambda x: x[None], run)

@@ -1,5 +1,6 @@
 """Real networks, trained by autodiff. They share none of the limit's update equations."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -7,19 +8,25 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..equations._descent import Inertia
 from ..equations._dynamics import Outputs
 from ..equations._loops import moved, zeros
-from ..problem._arrays import Scalar, contract, divide, precision, whole
+from ..problem._arrays import Scalar, contract, divide, precision, unknown_name, whole
 from ..problem._networks import MLP, hidden_scales
 from ..problem._problem import Batch, Problem
+from ..problem._protocol import Pace
+from ..problem._status import Code
 from ._budget import at_once, float_bytes, inspected_fields
+from ._checkpoint import keeping, with_checkpoint
 from ._driver import drive
-from ._model import Clock, Model, Observation, Run, Solver, Stage, State, in_blocks, over_replicas
+from ._model import Model, Observation, Run, Solver, Stage, State, in_blocks, over_replicas
 from ._population import inspect
 from ._record import Record, Timeline
 from ._sampling import normal
 
 Inputs = Float[Array, "example input"]
+
+_PARAMETERIZATIONS = ("mup", "neural_tangent")
 
 
 class FiniteWidth(Solver):
@@ -28,15 +35,36 @@ class FiniteWidth(Solver):
     Args:
         width: neurons in each hidden layer.
         replicas: networks, each from its own seed.
+        parameterization: "mup" uses the network's richness γ. "neural_tangent" has γ = 1/√width.
+        base_width: with "mup", the width N₀ at which a richness of 1 is the neural-tangent
+            parameterisation: γ becomes γ/√N₀.
     """
 
     width: int = eqx.field(static=True)
     replicas: int = eqx.field(static=True)
+    parameterization: str = eqx.field(static=True)
+    base_width: int = eqx.field(static=True)
     _pooled: ClassVar[bool] = False
 
-    def __init__(self, *, width: int = 1024, replicas: int = 8):
+    def __init__(
+        self,
+        *,
+        width: int = 1024,
+        replicas: int = 8,
+        parameterization: str = "mup",
+        base_width: int = 1,
+    ):
         self.width = whole(width, "width")
         self.replicas = whole(replicas, "replicas")
+        if parameterization not in _PARAMETERIZATIONS:
+            raise unknown_name("parameterization", parameterization, _PARAMETERIZATIONS)
+        self.parameterization = parameterization
+        self.base_width = whole(base_width, "base_width")
+
+    def _richness(self, network: MLP) -> Scalar:
+        if self.parameterization == "neural_tangent":
+            return jnp.asarray(self.width**-0.5, float)
+        return network.richness * self.base_width**-0.5
 
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
         if record.samples > self.width:
@@ -45,21 +73,38 @@ class FiniteWidth(Solver):
 
     def _bytes(self, problem: Problem, record: Record) -> float:
         depth = problem.network.depth
-        batch = max(problem.members.shape[1], min(len(problem.x), 256))
+        batch = max(problem.batch_size, min(len(problem.x), 256))
         rows = 5 * (problem.x.shape[1] + (depth - 1) * self.width) + 4 * depth * batch
         rows += inspected_fields(problem, record)
+        copies = len(jax.tree.leaves(problem.terms)) + 2 * self.replicas * record.checkpoint
+        rows += copies * (problem.x.shape[1] + (depth - 1) * self.width)
         return float_bytes() * (at_once(self.replicas) * self.width * rows + 2 * problem.x.size)
 
     def _advice(self, problem: Problem, record: Record) -> str:
         return "Use a smaller `width`, or `Causal` for the infinite-width limit."
 
     def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
-        def replica(key: PRNGKeyArray) -> Run:
+        # What the limit drops as 0 is O(1/γ) here, and an optimiser acts on θ itself.
+        raw = problem.terms.weight_decay is not None or _optimizer(problem) is not None
+        richness = self._richness(problem.network)
+        trained = eqx.tree_at(lambda p: p.network.richness, problem, richness)
+        key, earlier = (problem.start.key, problem.start.states) if problem.start else (key, None)
+
+        def replica(key: PRNGKeyArray, earlier: State | None) -> Run:
             # A key of its own, so that networks are independent of a limit solved with this key.
             weights = _initialize(problem, self.width, jax.random.fold_in(key, 2))
-            return drive(_Network(problem, weights), problem, record, timeline)[0]
+            run, state = drive(_Network(trained, weights, earlier), trained, record, timeline)
+            if raw:
+                code = jnp.where(richness == 0, int(Code.NO_RICHNESS), run.status.code)
+                run = eqx.tree_at(lambda run: run.status.code, run, code)
+            return keeping(run, state, record)
 
-        return over_replicas(replica, key, self.replicas)
+        run = over_replicas(replica, key, self.replicas, earlier)
+        return with_checkpoint(run, problem, self, key, None)
+
+
+def _optimizer(problem: Problem) -> Any:
+    return getattr(problem.training, "optimizer", None)
 
 
 class _Weights(eqx.Module):
@@ -67,6 +112,13 @@ class _Weights(eqx.Module):
     biases: Float[Array, "layer width"]
     readout: Float[Array, "output width"]
     output_bias: Float[Array, " output"]
+
+    def by_layer(self, factors: Float[Array, " layer"]) -> "_Weights":
+        matrices = tuple(factors[layer] * matrix for layer, matrix in enumerate(self.matrices))
+        last = factors[-1]
+        return _Weights(
+            matrices, factors[:-1, None] * self.biases, last * self.readout, last * self.output_bias
+        )
 
 
 def _initialize(problem: Problem, width: int, key: PRNGKeyArray) -> _Weights:
@@ -105,13 +157,21 @@ class _Network(Model):
 
     problem: Problem
     initial: _Weights
+    earlier: State | None
 
     def start(self) -> State:
-        return State(zeros(self.initial))
+        return self.earlier or State(zeros(self.initial))
+
+    def inertia(self, parameters: _Weights, problem: Problem) -> Inertia:
+        inertia, optimizer = super().inertia(parameters, problem), _optimizer(problem)
+        if optimizer is None:
+            return inertia
+        weights = moved(self.initial, parameters, problem.network.richness)
+        return dataclasses.replace(inertia, velocity=optimizer.init(weights))
 
     def enter(self, state: State, batch: Batch) -> tuple[Stage, State]:
         x = self.problem.x[batch.indices]
-        return _NetworkStage(self, x, self.raw(self.initial, x), batch), state
+        return _NetworkStage(batch, self, x, self.raw(self.initial, x)), state
 
     def raw(self, weights: _Weights, x: Inputs) -> Outputs:
         return _forward(self.problem.network, weights, x)[0]
@@ -156,7 +216,6 @@ class _NetworkStage(Stage):
     network: _Network
     x: Inputs
     untrained: Outputs
-    batch: Batch
 
     def _gradient(self, u: _Weights) -> tuple[_Weights, Outputs]:
         def differentiate(f: Any) -> tuple[_Weights, Outputs]:
@@ -172,10 +231,30 @@ class _NetworkStage(Stage):
         gradient, outputs = self._gradient(state.parameters)
         return jax.tree.map(jnp.negative, gradient), outputs
 
-    def step(self, state: State, rate: Scalar, clock: Clock) -> tuple[State, Outputs]:
+    def step(self, state: State, pace: Pace) -> tuple[State, Outputs]:
+        gradient, outputs = self._gradient(state.parameters)
+        return self.moved(state, gradient, outputs, pace, self._update), outputs
+
+    def _update(self, u: _Weights, gradient: _Weights, inner: Any, anchor: Any, pace: Pace) -> Any:
         import optax
 
-        gradient, outputs = self._gradient(state.parameters)
-        optimizer = optax.sgd(rate)
-        updates, _ = optimizer.update(gradient, optimizer.init(state.parameters))
-        return State(optax.apply_updates(state.parameters, updates)), outputs
+        problem, initial, terms = self.network.problem, self.network.initial, pace.terms
+        richness, optimizer = problem.network.richness, _optimizer(problem)
+        inverse = divide(jnp.ones(()), richness)
+        if terms.pull is not None:
+            gradient = moved(gradient, moved(u, anchor, -1), terms.pull)
+        if optimizer is None:
+            if terms.weight_decay is not None:
+                gradient = moved(gradient, moved(u, initial, inverse), terms.weight_decay)
+            if terms.momentum is not None:
+                gradient = inner = optax.trace(terms.momentum).update(
+                    gradient, optax.TraceState(inner)
+                )[0]
+            updates = optax.sgd(pace.rate).update(gradient, optax.sgd(0.0).init(u))[0]
+        else:
+            raw = optax.tree.scale(richness, gradient)
+            updates, inner = optimizer.update(raw, inner, moved(initial, u, richness))
+            updates = optax.tree.scale(pace.rate * inverse, updates)
+        if terms.layer_rates is not None:
+            updates = updates.by_layer(terms.layer_rates)
+        return optax.apply_updates(u, updates), inner

@@ -1,5 +1,6 @@
 """The saddle point solved by iterating its equations."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import equinox as eqx
@@ -9,18 +10,20 @@ from jaxtyping import PRNGKeyArray
 from ..equations._order_parameters import OrderParameters, Window
 from ..equations._saddle_point import SaddlePoint
 from ..problem._arrays import precision, unreachable, whole
+from ..problem._checks import check
 from ..problem._networks import MLP
-from ..problem._problem import Problem, assemble, check
+from ..problem._problem import Problem, assemble
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent
 from ..problem._training import tolerance as as_tolerance
 from ._budget import at_once, float_bytes, population_bytes, refuse_if_too_large
 from ._causal import DEFAULT_REPLICAS, DEFAULT_SAMPLES, as_equations
+from ._checkpoint import keeping, origin, with_checkpoint
 from ._control import corrected, initial_ntk
 from ._driver import drive
 from ._inputs import draw_ends
 from ._iteration import Iteration
-from ._model import Run, Solver, as_key, over_replicas
+from ._model import Run, Solver, State, as_key, over_replicas, refuse_optimizer
 from ._population import Population
 from ._record import Record, Timeline
 from ._sampling import principal_directions
@@ -85,7 +88,8 @@ class FixedPoint(Solver):
         order, window = FixedPoint().prepare(network, tasks, training)
         order = SaddlePoint()(order, window)
         """
-        problem = assemble(network, check(network, tasks, training), training)
+        checked, in_steps = check(network, tasks, training)
+        problem = assemble(network, checked, in_steps)
         record = Record(two_time=True)
         self._check(problem, record)
         refuse_if_too_large(self._bytes(problem, record), 0, self._advice(problem, record))
@@ -110,6 +114,12 @@ class FixedPoint(Solver):
                 "FixedPoint iterates on a grid of steps, so it cannot take GradientFlow: "
                 "use Causal, or GradientDescent with a small learning rate"
             )
+        refuse_optimizer(problem, self)
+        if _two_time(problem, record) and (record.checkpoint or problem.start is not None):
+            raise ValueError(
+                "Two-time kernels span all of training, so they cannot stop at a checkpoint: "
+                "solve all the phases at once, or use Causal"
+            )
         deep = problem.network.depth > 1
         least = precision() * (200 if deep else 8)
         if self.tolerance is not None and self.tolerance < least:
@@ -126,7 +136,8 @@ class FixedPoint(Solver):
 
     def _bytes(self, problem: Problem, record: Record) -> float:
         if not _two_time(problem, record):
-            return 2 * population_bytes(problem, record, self.samples, self.replicas, 0)
+            whole_phases = dataclasses.replace(problem, minibatches=None)
+            return 2 * population_bytes(whole_phases, record, self.samples, self.replicas, 0)
         depth, outputs = problem.network.depth, problem.num_outputs
         points = len(problem.x) * (sum(problem.steps) + 1)
         kernels = (points * (1 + outputs)) ** 2
@@ -143,21 +154,23 @@ class FixedPoint(Solver):
         )
 
     def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
-        directions = principal_directions(problem.x[: problem.trained])
+        key, directions, earlier = origin(problem, key)
         rule = self._rule(problem, record)
 
-        def replica(key: PRNGKeyArray) -> tuple[Run, jax.Array | None]:
+        def replica(key: PRNGKeyArray, earlier: State | None) -> tuple[Run, jax.Array | None]:
             ends = draw_ends(problem, directions, self.samples, key)
-            population = Population(problem, self.equations, ends)
+            population = Population(problem, self.equations, ends, earlier=earlier)
             if _two_time(problem, record):
                 window = whole_window(problem, ends, key)
                 run = solve_whole_run(self.equations, window, rule, problem, record, timeline)
             else:
                 run, state = drive(Windowed(population, rule), problem, record, timeline)
                 run.stats.update(state.memory.progress.stats)
+                run = keeping(run, State(state.parameters, ()), record)
             return run, initial_ntk(population) if problem.network.depth == 1 else None
 
-        run, ntks = over_replicas(replica, key, self.replicas)
+        run, ntks = over_replicas(replica, key, self.replicas, earlier)
+        run = with_checkpoint(run, problem, self, key, directions)
         return corrected(run, ntks, problem, timeline)
 
 

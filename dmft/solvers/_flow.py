@@ -11,9 +11,10 @@ from jaxtyping import Array
 
 from ..problem._arrays import Scalar, root
 from ..problem._problem import Problem
+from ..problem._protocol import Pace
 from ..problem._status import Code, Status, code_if, note
 from ..problem._training import GradientFlow
-from ._model import Clock, Model, Stage, State
+from ._model import Model, Stage, State
 
 _SCOUTING_STEPS = 3
 
@@ -75,12 +76,11 @@ class _Stretch(eqx.Module):
 
 
 def _scout(leaves: list[Array], stretch: _Stretch) -> State:
-    rate = stretch.duration / _SCOUTING_STEPS
-    clock = Clock(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+    pace = Pace(jnp.int32(0), jnp.int32(0), stretch.duration / _SCOUTING_STEPS)
     return jax.lax.fori_loop(
         0,
         _SCOUTING_STEPS + 1,
-        lambda _, state: stretch.stage.step(state, rate, clock)[0],
+        lambda _, state: stretch.stage.step(state, pace)[0],
         State(stretch.parameters(leaves), stretch.memory),
     )
 

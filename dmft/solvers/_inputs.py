@@ -14,9 +14,27 @@ from ._sampling import SOBOL_DIMENSIONS, even_normal, normal
 Indices = Int[Array, " example"]
 
 
-def carries_fields(problem: Problem) -> bool:
-    """Whether a neuron's state is smaller as a field on each example than as weights."""
-    return problem.trained <= problem.x.shape[1] + 1
+def carried_examples(problem: Problem) -> int | None:
+    """The examples on which a neuron carries fields, or None where its weights are fewer."""
+    start = problem.start
+    if start is not None and start.carried is None:
+        return None
+    count = problem.trained + (0 if start is None else len(start.carried))
+    return count if count <= problem.x.shape[1] + 1 else None
+
+
+def scaled_inputs(problem: Problem) -> Float[Array, "example input+1"]:
+    network, (examples, inputs) = problem.network, problem.x.shape
+    constant = jnp.full((examples, 1), network.bias_scale)
+    return jnp.concatenate([network.weight_scale * inputs**-0.5 * problem.x, constant], axis=1)
+
+
+def carried_inputs(problem: Problem) -> Float[Array, "carried input+1"] | None:
+    """This problem's training examples, and then those of the training that it goes on from."""
+    if carried_examples(problem) is None:
+        return None
+    x = scaled_inputs(problem)[: problem.trained]
+    return x if problem.start is None else jnp.concatenate([x, problem.start.carried])
 
 
 class Ends(eqx.Module):
@@ -36,7 +54,7 @@ class Ends(eqx.Module):
     def samples(self) -> int:
         return self.readout.shape[1]
 
-    def unlearned(self, rank: int) -> Parameters:
+    def unlearned(self, rank: int, decays: bool) -> Parameters:
         carried = (self.x if self.kernel is None else self.kernel).shape[1]
         return Parameters(
             input=jnp.zeros((carried, self.samples)),
@@ -44,6 +62,7 @@ class Ends(eqx.Module):
             biases=(jnp.zeros(self.samples),) * len(self.biases),
             readout=jnp.zeros_like(self.readout),
             output_bias=jnp.zeros(len(self.readout)),
+            retained=jnp.ones(len(self.biases) + 2) if decays else None,
         )
 
     def initial(self, indices: Indices) -> Field:
@@ -67,11 +86,10 @@ def ends(problem: Problem, weights: Array, biases: Array, readout: Array) -> End
     """From unit-variance `weights` [input, sample], `biases` [layer, sample] and `readout`."""
     network = problem.network
     examples, inputs = problem.x.shape
-    constant = jnp.full((examples, 1), network.bias_scale)
-    x = jnp.concatenate([network.weight_scale * inputs**-0.5 * problem.x, constant], axis=1)
+    x, carried = scaled_inputs(problem), carried_inputs(problem)
     biases = network.bias_init * biases
     weights = jnp.concatenate([network.weight_init * weights, biases[:1]])
-    kernel = contract("id,jd->ij", x, x[: problem.trained]) if carries_fields(problem) else None
+    kernel = None if carried is None else contract("id,jd->ij", x, carried)
     fields = contract("id,ds->is", x, weights) if examples <= 2 * inputs else None
     kept = weights if fields is None else None
     return Ends(x, kernel, kept, fields, tuple(biases[1:]), network.readout_init * readout)

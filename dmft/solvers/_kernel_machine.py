@@ -1,5 +1,6 @@
 """Training under a constant kernel: df/dt = NTK Δ."""
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -23,15 +24,18 @@ class KernelMachine(Model):
     start_at: Float[Array, "trained output"]
     kernels: Kernels | None = None
     code: Int[Array, ""] | None = None
+    plain: bool = eqx.field(static=True, default=True)
 
     def start(self) -> State:
         return State(self.start_at)
 
     def enter(self, state: State, batch: Batch) -> tuple[Stage, State]:
         rows = self.ntk[batch.indices]
+        if not self.plain:
+            return _WholeStage(batch, rows), state
         block = jnp.take(rows, batch.indices, axis=rows.ndim // 2)
         offset = apply_kernel(rows, state.parameters)
-        return _KernelStage(block, offset, batch, state.parameters), State(jnp.zeros_like(offset))
+        return _KernelStage(batch, block, offset, state.parameters), State(jnp.zeros_like(offset))
 
     def observe(self, state: State, record: Record) -> Observation:
         kernels = self.kernels if record.kernels else None
@@ -42,10 +46,20 @@ class KernelMachine(Model):
         return Observation(apply_kernel(self.ntk, state.parameters), kernels, code=self.code)
 
 
+class _WholeStage(Stage):
+    rows: Array
+
+    def velocity(self, state: State) -> tuple[Outputs, Outputs]:
+        outputs = apply_kernel(self.rows, state.parameters)
+        still = jnp.zeros_like(state.parameters)
+        return still.at[self.batch.indices].add(self.batch.signal(outputs)), outputs
+
+
 class _KernelStage(Stage):
+    """Its state is only what this batch has added to `earlier`."""
+
     block: Array
     offset: Outputs
-    batch: Batch
     earlier: Float[Array, "trained output"]
 
     def velocity(self, state: State) -> tuple[Outputs, Outputs]:

@@ -27,7 +27,7 @@ from ..problem._training import Training
 from ._model import Solver
 from ._solution import Solution
 
-Settings = tuple[MLP, tuple[Task, ...], Training, Solver]
+Settings = tuple[MLP, tuple[Task, ...], Training, Solver, Any]  # and a checkpoint
 Core = Callable[[Settings, PRNGKeyArray], Solution]
 
 STEP = 0.08  # relative: wide enough that many neurons cross their kink

@@ -1,5 +1,6 @@
 """From what each replica observed to a Solution."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,12 +10,14 @@ from jaxtyping import Array, Float
 
 from ..equations._lazy import initial_diagonal
 from ..problem._arrays import Scalar, divide, frozen, root
+from ..problem._checks import is_valid
 from ..problem._losses import correct
-from ..problem._problem import SPLITS, Problem, is_valid
+from ..problem._problem import SPLITS, Problem
 from ..problem._status import Code, Status
 from ._estimate import leave_one_out
 from ._model import Run, Solver
 from ._record import Timeline
+from ._settings import Description
 from ._solution import Solution
 
 
@@ -40,9 +43,15 @@ def _named(split: str, name: str) -> str:
 
 
 def measure(
-    run: Run, problem: Problem, solver: Solver, timeline: Timeline, notes: tuple[str, ...]
+    run: Run,
+    problem: Problem,
+    solver: Solver,
+    timeline: Timeline,
+    notes: tuple[str, ...],
+    description: Description,
+    task_names: tuple[str, ...],
 ) -> Solution:
-    seen = run.observations
+    seen = dataclasses.replace(run.observations, outputs=problem.at_heads(run.observations.outputs))
     count = len(seen.outputs)
     replicas: dict[str, Any] = {
         _named(split, "outputs"): seen.outputs[..., problem.rows(split), :]
@@ -57,7 +66,7 @@ def measure(
     if run.two_time is not None:
         replicas["two_time"] = run.two_time
     if run.width_bias is not None:
-        replicas["width_bias"] = run.width_bias[..., problem.rows("train"), :]
+        replicas["width_bias"] = problem.at_heads(run.width_bias[..., problem.rows("train"), :])
 
     left_out = {}
     if solver._pooled and count > 1:
@@ -81,11 +90,26 @@ def measure(
         _values=values,
         _replicas=replicas,
         _left_out=left_out,
+        _checkpoint=run.checkpoint,
+        _context=_context(problem),
+        _description=description,
+        task_names=task_names,
         phase_ends=timeline.phase_ends,
         task_sizes=problem.sizes[0],
         num_replicas=count,
         notes=notes,
         _exact=solver._exact,
+    )
+
+
+def _context(problem: Problem) -> dict[str, Array]:
+    members = jnp.arange(problem.num_phases)[:, None], problem.members
+    weights = jnp.zeros((problem.num_phases, problem.trained))
+    return dict(
+        targets=problem.y[: problem.trained],
+        heads=problem.heads[: problem.trained],
+        example_weights=weights.at[members].add(problem.member_weights),
+        head_scales=problem.at_heads(jnp.ones(problem.num_outputs)),
     )
 
 
@@ -123,4 +147,14 @@ def _stable_rate(problem: Problem) -> Scalar:
     trace = jnp.max(jnp.sum(problem.member_weights * diagonal[problem.members], axis=1))
     reach = divide(network.richness * jnp.max(jnp.abs(problem.y)), root(trace))
     growth = (1 + reach) ** (2 * network.depth / (network.depth + 1))
-    return divide(jnp.array(0.5), trace * growth)
+    terms, gain = problem.terms, jnp.ones(())
+    if problem.scales is not None:
+        gain = jnp.max(problem.scales) ** 2
+    if problem.minibatches is not None:
+        trace = jnp.max(problem.member_weights.sum(axis=1)) * jnp.max(diagonal)
+    if terms.layer_rates is not None:
+        gain *= jnp.max(terms.layer_rates)
+    stiffness = gain * trace * growth
+    for term in (terms.weight_decay, terms.pull):
+        stiffness += 0 if term is None else jnp.max(term)
+    return divide(jnp.array(0.5), stiffness)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from ..equations._descent import Inertia, Update, at_rest, descend, linear_update
 from ..equations._dynamics import Outputs
 from ..equations._kernels import Kernels
-from ..equations._loops import moved
-from ..problem._arrays import Scalar
 from ..problem._problem import Batch, Problem
+from ..problem._protocol import Pace
 from ..problem._status import Status
 from ._record import Record, Timeline
 
@@ -23,11 +23,7 @@ class State(eqx.Module):
 
     parameters: Any
     memory: Any = None
-
-
-class Clock(eqx.Module):
-    phase: Int[Array, ""]
-    step: Int[Array, ""]  # within the phase
+    inertia: Inertia = Inertia()
 
 
 class Observation(eqx.Module):
@@ -41,13 +37,27 @@ class Observation(eqx.Module):
 class Stage(eqx.Module):
     """A model set up for one batch."""
 
+    batch: Batch
+
     @abc.abstractmethod
     def velocity(self, state: State) -> tuple[Any, Outputs]:
         """The parameters' rate of change, and the outputs on the batch."""
 
-    def step(self, state: State, rate: Scalar, clock: Clock) -> tuple[State, Outputs]:
+    def step(self, state: State, pace: Pace) -> tuple[State, Outputs]:
         velocity, outputs = self.velocity(state)
-        return State(moved(state.parameters, velocity, rate), state.memory), outputs
+        return self.moved(state, velocity, outputs, pace), outputs
+
+    def moved(
+        self,
+        state: State,
+        velocity: Any,
+        outputs: Outputs,
+        pace: Pace,
+        update: Update = linear_update,
+    ) -> State:
+        loss = self.batch.objective(outputs)
+        parameters, inertia = descend(state.parameters, state.inertia, velocity, loss, pace, update)
+        return State(parameters, state.memory, inertia)
 
     def leave(self, state: State) -> State:
         """Undo what `Model.enter` did to the state's form."""
@@ -55,6 +65,12 @@ class Stage(eqx.Module):
 
 
 class Model(eqx.Module):
+    # Whether it is entered on each minibatch, or on the whole phase with weights for each step.
+    takes_minibatches: ClassVar[bool] = True
+
+    def inertia(self, parameters: Any, problem: Problem) -> Inertia:
+        return at_rest(parameters, problem.terms, problem.num_phases)
+
     @abc.abstractmethod
     def start(self) -> State: ...
 
@@ -76,6 +92,7 @@ class Run(eqx.Module):
     status: Status
     stats: dict[str, Array]
     two_time: Any = None
+    checkpoint: Any = None
     width_bias: Float[Array, "replica time example output"] | None = None
 
 
@@ -98,6 +115,7 @@ class Solver(eqx.Module):
         """Refuse what this solver cannot do, and return what the user should be told."""
         if record.two_time:
             raise ValueError("Only FixedPoint has two-time kernels: pass it as the solver")
+        refuse_optimizer(problem, self)
         return ()
 
     def _advice(self, problem: Problem, record: Record) -> str:
@@ -109,10 +127,23 @@ class Solver(eqx.Module):
         return None
 
 
-def over_replicas(run: Any, key: PRNGKeyArray, replicas: int) -> Any:
-    """A CPU is fastest with one population in cache at a time; an accelerator wants them all."""
+def refuse_optimizer(problem: Problem, solver: Solver) -> None:
+    if solver._pooled and getattr(problem.training, "optimizer", None) is not None:
+        raise ValueError(
+            "The limit is solved for linear update rules only, so it cannot take an `optimizer`: "
+            "use `momentum`, `weight_decay` and `pull`, or solve with FiniteWidth"
+        )
+
+
+def over_replicas(run: Any, key: PRNGKeyArray, replicas: int, each: Any = None) -> Any:
+    """`run(key, its part of each)` for every replica.
+
+    A CPU is fastest with one population in cache at a time; an accelerator wants them all.
+    """
     keys = jax.vmap(lambda number: jax.random.fold_in(key, number))(jnp.arange(replicas))
-    return jax.lax.map(run, keys) if jax.default_backend() == "cpu" else jax.vmap(run)(keys)
+    if jax.default_backend() == "cpu":
+        return jax.lax.map(lambda pair: run(*pair), (keys, each))
+    return jax.vmap(run)(keys, each)
 
 
 def in_blocks(evaluate: Any, examples: int, block: int = 256) -> Array:

@@ -12,14 +12,14 @@ from ..equations._basis import Basis
 from ..equations._couplings import Matrix, SampledCoupling
 from ..equations._dynamics import Neurons, Outputs, Parameters, Wiring, forward, initial_fields
 from ..equations._kernels import sample_kernels
-from ..equations._loops import moved
 from ..equations._saddle_point import SaddlePoint
-from ..problem._arrays import Scalar
 from ..problem._networks import MLP, hidden_scales
 from ..problem._problem import Batch, Problem
+from ..problem._protocol import Pace
 from ..problem._status import Code, code_if
+from ._checkpoint import resumed
 from ._inputs import Ends
-from ._model import Clock, Model, Observation, Stage, State, in_blocks
+from ._model import Model, Observation, Stage, State, in_blocks
 from ._record import Record
 
 
@@ -32,11 +32,14 @@ class Population(Model):
     matrices: tuple[Matrix, ...] = ()
     rank: int | None = eqx.field(static=True, default=None)
     tolerance: float = eqx.field(static=True, default=0.0)
+    earlier: State | None = None  # where its checkpoint left it
 
     def start(self) -> State:
         samples, hidden = self.ends.samples, self.problem.network.depth - 1
         basis = None if self.rank is None else Basis.empty(self.rank, samples)
-        return State(self.ends.unlearned(self.rank or samples), (basis,) * hidden)
+        decays = self.problem.terms.weight_decay is not None
+        fresh = State(self.ends.unlearned(self.rank or samples, decays), (basis,) * hidden)
+        return fresh if self.earlier is None else resumed(self.problem, self.earlier, fresh)
 
     def couplings(self, memory: Any) -> tuple[SampledCoupling, ...]:
         network = self.problem.network
@@ -48,7 +51,7 @@ class Population(Model):
     def wire(self, state: State, indices: Int[Array, " example"]) -> Wiring:
         network, ends, hidden = self.problem.network, self.ends, self.couplings(state.memory)
         initial = initial_fields(network, ends.initial(indices), hidden, ends.biases)
-        return Wiring(network, ends.coupling(indices), hidden, initial, ends.readout)
+        return Wiring(network, ends.coupling(indices), hidden, initial, ends.readout, ends.biases)
 
     def explore(self, wiring: Wiring, state: State) -> Any:
         """The memory with which the next forward and backward pass can be made."""
@@ -56,12 +59,13 @@ class Population(Model):
 
     def enter(self, state: State, batch: Batch) -> tuple["PopulationStage", State]:
         wiring, parameters = self.wire(state, batch.indices), state.parameters
-        # A user's terms may act on all that was learned, so then none of it can be set aside.
-        if self.ends.kernel is None or type(self.equations) is not SaddlePoint:
-            return PopulationStage(self, wiring, batch, None), state
+        # Other terms, a user's too, act on all that was learned: none of it can be set aside.
+        plain = self.problem.plain and type(self.equations) is SaddlePoint
+        if self.ends.kernel is None or not plain:
+            return PopulationStage(batch, self, wiring, None), state
         coupling = self.ends.focused(batch.indices, parameters.input)
         stage = PopulationStage(
-            self, eqx.tree_at(lambda w: w.input, wiring, coupling), batch, parameters.input
+            batch, self, eqx.tree_at(lambda w: w.input, wiring, coupling), parameters.input
         )
         unlearned = jnp.zeros_like(wiring.initial[0])
         return stage, eqx.tree_at(lambda s: s.parameters.input, state, unlearned)
@@ -111,7 +115,6 @@ class PopulationStage(Stage):
 
     population: Population
     wiring: Wiring
-    batch: Batch
     earlier: Float[Array, "example sample"] | None
 
     def rewired(self, memory: Any) -> Wiring:
@@ -130,8 +133,7 @@ class PopulationStage(Stage):
     def step(
         self,
         state: State,
-        rate: Scalar,
-        clock: Clock,
+        pace: Pace,
         replace: Callable[[Outputs], Outputs] = lambda outputs: outputs,
     ) -> tuple[State, Outputs]:
         """`replace` turns the population's outputs into those that its neurons react to."""
@@ -140,9 +142,9 @@ class PopulationStage(Stage):
         outputs = neurons.outputs()
         # Nothing is learned yet along a new direction, so the forward pass stays as it is.
         memory = self.population.grow(memory, neurons)
-        neurons = Neurons(self.rewired(memory), neurons.parameters, neurons.layers)
-        velocity = self._velocity(neurons, replace(outputs))
-        return State(moved(state.parameters, velocity, rate), memory), outputs
+        neurons, felt = neurons.rewired(self.rewired(memory)), replace(outputs)
+        state = dataclasses.replace(state, memory=memory)
+        return self.moved(state, self._velocity(neurons, felt), felt, pace), outputs
 
     def leave(self, state: State) -> State:
         if self.earlier is None:

@@ -27,6 +27,7 @@ class Record(eqx.Module):
         per_output: keep the output indices of G and the NTK, in place of their mean.
         samples: keep h and g of so many neurons in each layer of each replica.
         two_time: with `FixedPoint`, keep the two-time kernels and the responses at every step.
+        checkpoint: keep the trained neurons, for `solve(start=)` and `dmft.predict`.
     """
 
     per_phase: int | None = eqx.field(static=True)
@@ -37,6 +38,7 @@ class Record(eqx.Module):
     per_output: bool = eqx.field(static=True)
     samples: int = eqx.field(static=True)
     two_time: bool = eqx.field(static=True)
+    checkpoint: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -49,6 +51,7 @@ class Record(eqx.Module):
         per_output: bool = False,
         samples: int = 0,
         two_time: bool = False,
+        checkpoint: bool = False,
     ):
         if sum(choice is not None for choice in (per_phase, every, steps, times)) > 1:
             raise ValueError("Give Record only one of `per_phase`, `every`, `steps` and `times`")
@@ -64,6 +67,7 @@ class Record(eqx.Module):
         self.per_output = bool(per_output)
         self.samples = whole(samples, "samples", minimum=0)
         self.two_time = bool(two_time)
+        self.checkpoint = bool(checkpoint)
 
 
 @dataclasses.dataclass(frozen=True)

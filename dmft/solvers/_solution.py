@@ -1,6 +1,9 @@
 """What a solve returns."""
 
 import dataclasses
+import json
+import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +14,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..problem._status import Status
+from . import _storage
 from ._estimate import Estimate, jackknife, leave_one_out
+from ._settings import Description
 
 
 class TwoTime(eqx.Module):
@@ -53,8 +58,12 @@ class Solution(eqx.Module):
     _values: dict[str, Any]
     _replicas: dict[str, Any]
     _left_out: dict[str, Any]  # only for what is not a mean over replicas
+    _context: dict[str, Array]  # what diagnostics need to know of the problem
+    _description: Description
+    _checkpoint: Any
     phase_ends: tuple[int, ...] = eqx.field(static=True)
     task_sizes: tuple[int, ...] = eqx.field(static=True)
+    task_names: tuple[str, ...] = eqx.field(static=True)
     num_replicas: int = eqx.field(static=True)
     notes: tuple[str, ...] = eqx.field(static=True)
     _exact: bool = eqx.field(static=True)
@@ -103,6 +112,33 @@ class Solution(eqx.Module):
         """Each replica's own values, with a leading replica axis: `solution.replicas.loss`."""
         return self._with(self._replicas)
 
+    @property
+    def targets(self) -> Float[Array, "example output"]:
+        return self._context["targets"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The network, tasks, training, solver, record and key, as plain data."""
+        return self._description.plain()
+
+    def to_xarray(self) -> Any:
+        """Everything as an `xarray.Dataset` with named axes."""
+        return _storage.to_dataset(self)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a netCDF file, which plain xarray opens too. The write is atomic."""
+        if self._checkpoint is not None:
+            warnings.warn("The file holds all the results, but not the checkpoint", stacklevel=2)
+        _storage.write(self.to_xarray(), path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> "Solution":
+        dataset = _storage.read(path)
+        try:
+            return cls(**_storage.fields_of(dataset, TwoTime))
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{path} is a saved Solution with a part missing: {error}") from None
+
     def examples(self, task: int) -> slice:
         """Where a task's training examples lie along an example axis."""
         number = range(len(self.task_sizes))[task]
@@ -128,6 +164,12 @@ class Solution(eqx.Module):
         families = [solution._jackknifed(count) for solution in solutions]
         left_out = [quantity(*members) for members in zip(*families, strict=True)]
         return Estimate(value, jackknife(jnp.asarray(left_out, float)), count)
+
+    @property
+    def _loss_name(self) -> str | None:
+        """None for a custom loss."""
+        name = json.loads(self._description.text)["training"]["loss"]
+        return name if name in ("squared", "cross_entropy") else None
 
     @property
     def _replica_axis(self) -> int:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,17 +11,20 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..problem._arrays import known, precision, unreachable
+from ..problem._checks import check
 from ..problem._networks import MLP
-from ..problem._problem import assemble, check
+from ..problem._problem import Problem, assemble
 from ..problem._status import Code, SolveError, Status
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
 from ._budget import record_bytes, refuse_if_too_large
 from ._causal import Causal
+from ._checkpoint import checkpoint_of, continuing
 from ._kinks import Settings, through_kinks
 from ._measure import measure
 from ._model import Solver, as_key
 from ._record import Record, Timeline, timeline
+from ._settings import describe
 from ._solution import Solution
 
 
@@ -32,6 +36,7 @@ def solve(
     *,
     record: Record = Record(),  # noqa: B008 (it is immutable)
     key: PRNGKeyArray | int | None = None,
+    start: Solution | None = None,
     throw: bool = True,
 ) -> Solution:
     """Train `network` on `tasks`, one phase after another.
@@ -42,26 +47,20 @@ def solve(
         solver: `Causal()` by default, or `FixedPoint`, `Exact` or `FiniteWidth`.
         record: what to keep, and when.
         key: a JAX key or an integer seed. By default a fixed one.
+        start: a Solution with `Record(checkpoint=True)`, whose trained network to go on from. Its
+            solver and draws are kept; tasks and training are new, and momentum starts at 0.
         throw: whether a failure raises `SolveError`. If not, it is in `Solution.status`, and the
             records from the failure on are NaN.
     """
-    tasks = check(network, tasks, training)
-    solver = Causal() if solver is None else solver
-    if not isinstance(solver, Solver):
-        raise TypeError(f"`solver` must be a solver such as dmft.Causal(), not {solver!r}")
-    if not isinstance(record, Record):
-        raise TypeError(f"`record` must be a dmft.Record, not {type(record).__name__}")
-    if isinstance(training, GradientFlow) and (training.rtol or 1) < 4 * precision():
-        raise unreachable("rtol", training.rtol, 4 * precision())
-    key = as_key(key)
-    shapes = eqx.filter_eval_shape(_assemble, network, tasks, training)
-    marks = timeline(record, training, shapes.num_phases)
-
+    tasks, training = check(network, tasks, training)
+    checkpoint = None if start is None else checkpoint_of(start, "`start`")
+    if checkpoint is not None:
+        solver = continuing(checkpoint, network, tasks, solver)
+    solver, key = Causal() if solver is None else solver, as_key(key)
     while True:
-        notes = solver._check(shapes, record)
-        records = record_bytes(shapes, record, marks, getattr(solver, "replicas", 1))
-        refuse_if_too_large(solver._bytes(shapes, record), records, solver._advice(shapes, record))
-        solution = _solve((network, tasks, training, solver), record, marks, notes, key)
+        settings = network, tasks, training, solver, checkpoint
+        shapes, marks, notes, _ = _plan(settings, record)
+        solution = _solve(settings, record, marks, notes, key)
         larger = solver._enlarged(shapes)
         if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
             break
@@ -69,6 +68,31 @@ def solve(
     for text in notes:
         warnings.warn(text, stacklevel=2)
     return _raise_on_failure(solution) if throw else solution
+
+
+def plan(
+    network: MLP, tasks: Sequence[Task], training: Training, solver: Solver, record: Record
+) -> tuple[Problem, Timeline, float]:
+    """Refuse what `solve` would, and give the problem's shapes, its records and its bytes."""
+    tasks, training = check(network, tasks, training)
+    shapes, marks, _, size = _plan((network, tasks, training, solver, None), record)
+    return shapes, marks, size
+
+
+def _plan(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[str, ...], float]:
+    network, tasks, training, solver, checkpoint = settings
+    if not isinstance(solver, Solver):
+        raise TypeError(f"`solver` must be a solver such as dmft.Causal(), not {solver!r}")
+    if not isinstance(record, Record):
+        raise TypeError(f"`record` must be a dmft.Record, not {type(record).__name__}")
+    if isinstance(training, GradientFlow) and (training.rtol or 1) < 4 * precision():
+        raise unreachable("rtol", training.rtol, 4 * precision())
+    shapes = eqx.filter_eval_shape(_assemble, network, tasks, training, checkpoint)
+    marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
+    working = solver._bytes(shapes, record)
+    records = record_bytes(shapes, record, marks, getattr(solver, "replicas", 1))
+    refuse_if_too_large(working, records, solver._advice(shapes, record))
+    return shapes, marks, notes, working + records
 
 
 _assemble = eqx.filter_jit(assemble)  # for its cache of traces
@@ -79,13 +103,29 @@ def _solve(
     settings: Settings, record: Record, marks: Timeline, notes: tuple[str, ...], key: PRNGKeyArray
 ) -> Solution:
     def core(settings: Settings, key: PRNGKeyArray) -> Solution:
-        network, tasks, training, solver = settings
-        problem = assemble(network, tasks, training)
-        return measure(solver._run(problem, record, marks, key), problem, solver, marks, notes)
+        network, tasks, training, solver, checkpoint = settings
+        problem = assemble(network, tasks, training, checkpoint)
+        description = describe(
+            network=network,
+            tasks=[_outline(task) for task in tasks],
+            training=training,
+            solver=solver,
+            record=record,
+            key=jax.random.key_data(checkpoint.key if checkpoint else key),
+            continued=checkpoint is not None,
+        )
+        names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
+        run = solver._run(problem, record, marks, key)
+        return measure(run, problem, solver, marks, notes, description, names)
 
     if settings[0].activation.kinked and not settings[3]._exact:
         return through_kinks(settings, key, core=core)
     return core(settings, key)
+
+
+def _outline(task: Task) -> dict[str, Any]:
+    kept = {name: getattr(task, name) for name in ("name", "classes", "outputs", "richness")}
+    return dict(kept, shape=task.x.shape)
 
 
 def _is(status: Status, code: Code) -> bool:

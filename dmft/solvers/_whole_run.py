@@ -1,5 +1,6 @@
 """FixedPoint on two-time kernels: all of training, on all examples, is one unknown."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from ..equations._descent import at_rest
 from ..equations._dynamics import Wiring
 from ..equations._kernels import sample_kernels
 from ..equations._lazy import initial_kernels, typical_field
@@ -19,7 +21,7 @@ from ..equations._two_time import second_moment
 from ..problem._activations import blunted
 from ..problem._arrays import Scalar, frozen, root
 from ..problem._networks import MLP
-from ..problem._problem import Batch, Problem
+from ..problem._problem import Problem
 from ..problem._status import Code, code_if, note, success
 from ._driver import diverged
 from ._inputs import Ends
@@ -50,13 +52,18 @@ def whole_window(problem: Problem, ends: Ends, key: PRNGKeyArray) -> Window:
         network = eqx.tree_at(lambda n: n.activation, network, activation)
     (examples, outputs), times, samples = problem.y.shape, len(phases), ends.samples
     rows = jnp.arange(problem.num_phases)[:, None], problem.members
-    weights = jnp.zeros((problem.num_phases, examples)).at[rows].add(problem.member_weights)
+    paces = problem.pace(problem.rates(), jnp.asarray(phases), jnp.asarray(steps))
+    members = np.arange(times)[:, None], problem.members[phases]
+    weights = jax.vmap(problem.weights_at)(paces.phase, paces.step)
+    weights = jnp.zeros((times, examples)).at[members].add(weights)
+    decays = problem.terms.weight_decay is not None
+    start = ends.unlearned(0, decays)
     trained = jnp.zeros((problem.num_phases, examples), bool).at[rows].set(True)
 
     def noise(key: PRNGKeyArray) -> Noise:
         keys = jax.random.split(key, 4)
         return Noise(
-            normal(keys[0], times + 1, examples, samples),
+            normal(keys[0], times + (times if decays else 1), examples, samples),
             normal(keys[1], times, outputs, examples, samples),
             signs(keys[2], times, examples, samples),
             signs(keys[3], times, outputs, examples, samples),
@@ -64,15 +71,17 @@ def whole_window(problem: Problem, ends: Ends, key: PRNGKeyArray) -> Window:
 
     indices = jnp.arange(examples)
     return Window(
-        wiring=Wiring(network, ends.coupling(indices), (), (ends.initial(indices),), ends.readout),
-        start=ends.unlearned(0),
-        batch=Batch(indices, weights[0], problem.y, problem.heads, problem.training.loss),
-        weights=weights[phases],
-        rates=problem.rates().at(jnp.asarray(phases), jnp.asarray(steps)).at[-1].set(0),
+        wiring=Wiring(
+            network, ends.coupling(indices), (), (ends.initial(indices),), ends.readout, ends.biases
+        ),
+        start=start,
+        inertia=at_rest(start, problem.terms, problem.num_phases),
+        batch=problem.examples(indices, weights[0]),
+        weights=weights,
+        paces=dataclasses.replace(paces, rate=paces.rate.at[-1].set(0)),
         length=jnp.int32(times),
         scale=problem.target_scale,
         trained=trained[phases],
-        biases=ends.biases,
         noise=tuple(map(noise, jax.random.split(jax.random.fold_in(key, 1), network.depth - 1))),
         x=problem.x,
     )
@@ -88,8 +97,10 @@ def lazy_guess(equations: SaddlePoint, window: Window) -> OrderParameters:
 
     def kernels(feature: Array, gradient: Array) -> TwoTimeKernels:
         same_output = jnp.eye(outputs)[:, None, None, :, None] * gradient[:, None, None, :]
+        total = len(window.noise[0].forward)
+        first = total - times
         return TwoTimeKernels(
-            moments=jnp.zeros((times + 1, examples) * 2).at[0, :, 0].set(feature),
+            moments=jnp.zeros((total, examples) * 2).at[:first, :, :first].set(feature[:, None]),
             gradient_kernel=jnp.broadcast_to(same_output, backward * 2),
             change_response=jnp.zeros(forward + backward),
             backward_response=jnp.zeros(backward + forward),
@@ -105,7 +116,8 @@ def _update(
     new, paths = equations._average(order, window)
     features = [layer.features for layer in paths.layers]
     kernels = functools.partial(sample_kernels, window.wiring.network, window.x, per_output=True)
-    ntk = jax.lax.stop_gradient(jax.vmap(kernels)(features, paths.gradients).ntk)
+    found = jax.vmap(kernels)(features, paths.gradients, layer_rates=window.paces.terms.layer_rates)
+    ntk = jax.lax.stop_gradient(found.ntk)
     signals = equations._signals(order.outputs, window)
     outputs = precondition(
         equations, window, new.outputs, signals, lambda time, s: apply_kernel(ntk[time], s)
@@ -121,7 +133,7 @@ def _iterate(
 
     def until(horizon: Array) -> Window:
         rates = jnp.where(jnp.arange(steps + 1) < horizon, window.rates, 0)
-        return eqx.tree_at(lambda w: w.rates, window, rates)
+        return eqx.tree_at(lambda w: w.paces.rate, window, rates)
 
     def extend(carry: tuple[OrderParameters, Array, Progress]) -> Any:
         order, reached, progress = carry
@@ -211,7 +223,18 @@ def solve_whole_run(
     two_time = _two_time(network, order, paths, rows) if record.two_time else None
     results = jax.vmap(observe)(jnp.asarray(timeline.steps)), two_time
     seen, two_time = jax.tree.map(lambda x: x + jnp.where(status.ok, 0, jnp.nan), results)
-    return Run(seen, status, progress.stats, two_time)
+    return Run(seen, status, progress.stats | _steps_taken(window, order), two_time)
+
+
+def _steps_taken(window: Window, order: OrderParameters) -> dict[str, Array]:
+    if window.inertia.watch is None:
+        return {}
+
+    def step(state: Any, time: Array) -> tuple[Any, None]:
+        return window.step(state, zeros(window.start), order.outputs[time], time), None
+
+    end: Any = jax.lax.scan(step, (window.start, window.inertia), jnp.arange(len(window.rates)))[0]
+    return dict(steps_taken=end[1].watch.taken)
 
 
 def _two_time(network: MLP, order: OrderParameters, paths: Paths, rows: slice) -> TwoTime:

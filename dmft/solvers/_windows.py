@@ -1,6 +1,7 @@
 """FixedPoint at one hidden layer, where the outputs are the only unknown: a window at a time."""
 
-from typing import Any
+import dataclasses
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -14,10 +15,11 @@ from ..equations._order_parameters import OrderParameters, Window
 from ..equations._saddle_point import distance, precondition
 from ..problem._arrays import Scalar, frozen
 from ..problem._problem import Batch
+from ..problem._protocol import Pace
 from ..problem._status import Code, code_if
 from ._iteration import Iteration, Progress, converge
 from ._kernel_machine import apply_kernel
-from ._model import Clock, Model, Observation, Stage, State
+from ._model import Model, Observation, Stage, State
 from ._population import Population, PopulationStage
 from ._record import Record
 
@@ -39,6 +41,7 @@ class Windowed(Model):
 
     population: Population
     rule: Iteration
+    takes_minibatches: ClassVar[bool] = False
 
     def start(self) -> State:
         problem = self.population.problem
@@ -48,7 +51,9 @@ class Windowed(Model):
 
     def enter(self, state: State, batch: Batch) -> tuple[Stage, State]:
         stage, entered = self.population.enter(State(state.parameters, ()), batch)
-        return _WindowedStage(stage, self.rule), State(entered.parameters, state.memory)
+        return _WindowedStage(batch, stage, self.rule), dataclasses.replace(
+            state, parameters=entered.parameters
+        )
 
     def observe(self, state: State, record: Record) -> Observation:
         return self.population.observe(State(state.parameters, ()), record)
@@ -67,11 +72,12 @@ class _WindowedStage(Stage):
     def leave(self, state: State) -> State:
         return self.stage.leave(state)
 
-    def step(self, state: State, rate: Scalar, clock: Clock) -> tuple[State, Outputs]:
-        stage, parameters = frozen((self.stage, state.parameters))
+    def step(self, state: State, pace: Pace) -> tuple[State, Outputs]:
+        own = dataclasses.replace(state, memory=())
+        stage, start = frozen((self.stage, own))
         ahead = jax.lax.while_loop(
             lambda ahead: (ahead.used >= ahead.length) & ~ahead.progress.failed,
-            lambda ahead: _solve_window(stage, parameters, clock, ahead.progress, self.rule),
+            lambda ahead: _solve_window(stage, start, pace, ahead.progress, self.rule),
             frozen(state.memory),
         )
 
@@ -81,37 +87,40 @@ class _WindowedStage(Stage):
             tangent = outputs - jax.lax.stop_gradient(outputs)
             return jnp.where(ahead.progress.failed, outputs, ahead.outputs[ahead.used] + tangent)
 
-        stepped, outputs = self.stage.step(State(state.parameters, ()), rate, clock, converged)
+        weights = self.stage.population.problem.weights_at(pace.phase, pace.step)
+        stage = eqx.tree_at(lambda stage: stage.batch.weights, self.stage, weights)
+        stepped, outputs = stage.step(own, pace, converged)
         ahead = eqx.tree_at(lambda ahead: ahead.used, ahead, ahead.used + 1)
-        return State(stepped.parameters, ahead), outputs
+        return dataclasses.replace(stepped, memory=ahead), outputs
 
 
 def _solve_window(
     stage: PopulationStage,
-    parameters: Parameters,
-    clock: Clock,
+    start: State,
+    now: Pace,
     progress: Progress,
     rule: Iteration,
 ) -> _Ahead:
     problem, equations = stage.population.problem, stage.population.equations
-    remaining = jnp.array(problem.steps)[clock.phase] - clock.step
+    remaining = jnp.array(problem.steps)[now.phase] - now.step
     length = jnp.clip(remaining, 1, progress.size).astype(jnp.int32)
-    times = jnp.arange(rule.max_window)
-    weights = jnp.broadcast_to(stage.batch.weights, (len(times), len(stage.batch.weights)))
-    rates = problem.rates().at(clock.phase, clock.step + times)
+    times = now.step + jnp.arange(rule.max_window)
+    weights = jax.vmap(lambda step: problem.weights_at(now.phase, step))(times)
+    paces = problem.pace(problem.rates(), jnp.full_like(times, now.phase), times)
     window = Window(
         wiring=stage.wiring,
-        start=parameters,
+        start=start.parameters,
+        inertia=start.inertia,
         batch=stage.batch,
         weights=weights,
-        rates=rates,
+        paces=paces,
         length=length,
         scale=problem.target_scale,
         x=problem.x[stage.batch.indices],
         trained=jnp.ones(weights.shape, bool),
     )
-    neurons = forward(stage.wiring, parameters)
-    ntk = _tangent_kernel(stage, neurons)
+    neurons = forward(stage.wiring, start.parameters)
+    ntk = _tangent_kernel(stage, neurons, window.pace_at(jnp.int32(0)).terms.layer_rates)
 
     def update(outputs: Array) -> tuple[Array, Scalar]:
         order = OrderParameters(outputs)
@@ -129,12 +138,19 @@ def _solve_window(
     return _Ahead(attempt.value, solved, jnp.int32(0), progress.after(attempt, length, rule))
 
 
-def _tangent_kernel(stage: PopulationStage, neurons: Neurons) -> Any:
+def _tangent_kernel(stage: PopulationStage, neurons: Neurons, layer_rates: Array | None) -> Any:
     """The NTK as the window opens, as a function of (time, signal)."""
     problem, equations = stage.population.problem, stage.population.equations
     if stage.batch.targets.size <= _LARGEST_KERNEL:
         x, features = problem.x[stage.batch.indices], [neurons.layers[0].features]
-        ntk = sample_kernels(problem.network, x, features, neurons.gradients(), per_output=True).ntk
+        ntk = sample_kernels(
+            problem.network,
+            x,
+            features,
+            neurons.gradients(),
+            per_output=True,
+            layer_rates=layer_rates,
+        ).ntk
         return lambda _, signal: apply_kernel(ntk, signal)
 
     _, push = jax.linearize(lambda p: forward(stage.wiring, p).outputs(), neurons.parameters)
@@ -142,4 +158,5 @@ def _tangent_kernel(stage: PopulationStage, neurons: Neurons) -> Any:
         lambda signal: equations.velocity(neurons, signal, neurons.gradients(signal)),
         jnp.zeros_like(stage.batch.targets),
     )
-    return lambda _, signal: push(pull(signal))
+    factors = jnp.ones(2) if layer_rates is None else layer_rates
+    return lambda _, signal: push(pull(signal).by_layer(factors))

@@ -95,6 +95,7 @@ def test_a_step_into_divergence_is_halved():
     assert tuned.improvement.value < 0
 
 
+@pytest.mark.slow
 def test_the_final_score_is_on_fresh_draws_with_an_error_bar():
     def problem(richness):
         return dmft.MLP(activation="tanh", richness=richness), TASKS, DESCENT

@@ -2,6 +2,7 @@ import functools
 import gzip
 import hashlib
 import http.server
+import tarfile
 import threading
 
 import numpy as np
@@ -10,7 +11,8 @@ from cases import approx, needs_mnist
 
 import dmft
 from dmft.data import _sets
-from dmft.data._formats import read_idx
+from dmft.data._files import data_folder
+from dmft.data._formats import CIFAR_BATCHES, read_idx
 
 IMAGES = np.arange(24, dtype=np.uint8).reshape(6, 2, 2)
 
@@ -72,3 +74,37 @@ def test_real_mnist():
     assert (mnist.x.shape, mnist.test.x.shape) == ((60000, 28, 28), (10000, 28, 28))
     assert mnist.labels[:5].tolist() == [5, 0, 4, 1, 9]
     assert float(mnist.x.mean()) == approx(0.1307, abs=1e-4)
+
+
+def test_cifar_from_its_archive(mirror, monkeypatch):
+    record = bytes([7] + [10] * 1024 + [20] * 1024 + [30] * 1023 + [255])
+    with tarfile.open(mirror / "cifar-10-binary.tar.gz", "w:gz") as archive:
+        for name in CIFAR_BATCHES:
+            (mirror / name).write_bytes(record)
+            archive.add(mirror / name, f"cifar-10-batches-bin/{name}")
+    whole = (mirror / "cifar-10-binary.tar.gz").read_bytes()
+    monkeypatch.setattr(_sets, "CIFAR_MIRRORS", _sets.MNIST_MIRRORS)
+    monkeypatch.setattr(_sets, "CIFAR_HASH", hashlib.sha256(whole).hexdigest())
+    with pytest.warns(UserWarning, match="subset"):
+        cifar = dmft.data.load("CIFAR-10")
+    assert cifar.labels.tolist() == [7] * 5
+    np.testing.assert_allclose(cifar.test.x[0, [0, -1], -1] * 255, [[10, 20, 30], [10, 20, 255]])
+
+    (data_folder() / "cifar10" / "cifar-10-binary.tar.gz").write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(ValueError, match="not a whole"):
+        dmft.data.load("cifar10")
+
+
+@pytest.mark.skipif(not (data_folder() / "cifar10").is_dir(), reason="CIFAR-10 is not on disk")
+@pytest.mark.filterwarnings("ignore:This is a subset")
+def test_real_cifar():
+    cifar = dmft.data.load("cifar10")
+    assert cifar.labels[:5].tolist() == [6, 9, 9, 4, 1]
+    np.testing.assert_allclose(cifar.x[0, 0, 0] * 255, [59, 62, 63], rtol=1e-6)
+
+
+def test_fashion_mnist_has_its_own_folder(mirror, monkeypatch):
+    monkeypatch.setattr(_sets, "FASHION_MIRRORS", _sets.MNIST_MIRRORS)
+    monkeypatch.setattr(_sets, "FASHION_HASHES", _sets.MNIST_HASHES)
+    assert dmft.data.load("fashion-mnist").x.shape == IMAGES.shape
+    assert [path.name for path in data_folder().iterdir()] == ["fashion_mnist"]

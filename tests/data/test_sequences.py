@@ -1,3 +1,5 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import approx
@@ -82,3 +84,29 @@ def test_normalize_uses_the_training_scale_for_the_test_set():
 def test_impossible_sequences_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_rotation_by_a_right_angle():
+    first, _, third = dmft.data.rotated(DIGITS, num_tasks=3, angle=45, per_class=1)
+    np.testing.assert_allclose(third.x, np.rot90(first.x, axes=(1, 2)), atol=1e-6)
+    np.testing.assert_allclose(third.test.x, np.rot90(first.test.x, axes=(1, 2)), atol=1e-6)
+
+
+def test_teachers_have_their_overlap():
+    tasks = dmft.data.teacher_student(num_tasks=3, activation="linear", similarity=0.6)
+    teachers = np.hstack([np.linalg.lstsq(task.x, task.y)[0] for task in tasks])
+    overlaps = teachers.T @ teachers
+    np.testing.assert_allclose(np.diag(overlaps), 1, atol=1e-5)
+    np.testing.assert_allclose(np.diag(overlaps, 1), 0.6, atol=1e-5)
+
+
+def test_a_gram_matrix_stands_in_for_inputs_also_in_gradients():
+    def overlap(rho):
+        gram = jnp.kron(jnp.array([[1, rho], [rho, 1]]), jnp.eye(2))
+        first, second = dmft.data.from_gram(gram, jnp.ones(4), task=["a", "a", "b", "b"])
+        return first.x[0] @ second.x[0] / 4
+
+    for rho in (0.0, 0.5, 1.0):
+        np.testing.assert_allclose(jax.value_and_grad(overlap)(rho), [rho, 1], atol=1e-3)
+    with pytest.raises(ValueError, match="positive semi-definite"):
+        overlap(2.0)

@@ -83,6 +83,7 @@ def test_whitened_linear_flow_obeys_its_scalar_equation(solver):
     np.testing.assert_allclose(solution.outputs, along, atol=3e-4)
 
 
+@pytest.mark.slow
 def test_descent_converges_to_flow_at_first_order():
     network, tasks, solver = dmft.MLP(activation="tanh"), random_tasks(), SAMPLERS[0]
     flow = dmft.GradientFlow(duration=4, rtol=1e-6, atol=1e-6)

@@ -77,8 +77,8 @@ def test_a_subclass_adds_a_term(solver):
 
 
 class Unresponsive(dmft.SaddlePoint):
-    def _probe(self, kernels, signals, window):
-        paths, *reactions = super()._probe(kernels, signals, window)
+    def _probe(self, order, signals, window):
+        paths, *reactions = super()._probe(order, signals, window)
         paths = dataclasses.replace(paths, reflexes=jax.tree.map(jnp.zeros_like, paths.reflexes))
         return paths, *jax.tree.map(jnp.zeros_like, reactions)
 
@@ -86,7 +86,7 @@ class Unresponsive(dmft.SaddlePoint):
 @pytest.mark.slow
 def test_dropping_the_responses_fails():
     case, problem = reference("deep_tanh")
-    solver = dmft.FixedPoint(replicas=8, equations=Unresponsive)
+    solver = dmft.FixedPoint(samples=1024, replicas=4, equations=Unresponsive)
     solution = dmft.solve(*problem, solver, record=ENDS)
     error = reference_error(case, solution)
     assert error > max(2 * case["tolerance_rms"], 4 * rms(solution.outputs_stderr[1:]))

@@ -84,7 +84,7 @@ def case(name, *marks, **options):
     "options",
     [
         case("Causal", solver=CAUSAL),
-        case("FixedPoint", solver=dmft.FixedPoint(tolerance=1e-13, **SMALL)),
+        case("FixedPoint", slow, solver=dmft.FixedPoint(tolerance=1e-13, **SMALL)),
         case("FiniteWidth", slow, solver=dmft.FiniteWidth(width=32, replicas=2), depth=2),
         case("lazy", solver=dmft.Exact(), richness=0),
         case("lazy Causal", slow, solver=CAUSAL, richness=0),
@@ -96,13 +96,11 @@ def case(name, *marks, **options):
             solver=dmft.FixedPoint(samples=256, replicas=1, tolerance=1e-11, max_iterations=80),
             depth=2,
         ),
-        case("Causal flow", slow, solver=CAUSAL, flow=True),
-        case("deep flow", slow, solver=dmft.Causal(rank=40, **SMALL), depth=2, flow="reverse"),
-        case("FiniteWidth flow", slow, solver=dmft.FiniteWidth(width=32, replicas=2), flow=True),
-        case("lazy relu flow", slow, solver=dmft.Exact(), richness=0, activation="relu", flow=True),
+        case("Causal flow", slow, solver=CAUSAL, flow="reverse"),
         case(
-            "linear flow", slow, solver=dmft.Exact(), activation="linear", depth=2, flow="reverse"
+            "FiniteWidth flow", slow, solver=dmft.FiniteWidth(width=32, replicas=2), flow="reverse"
         ),
+        case("lazy relu flow", slow, solver=dmft.Exact(), richness=0, activation="relu", flow=True),
     ],
 )
 def test_every_setting_matches_finite_differences(options):
@@ -118,7 +116,7 @@ def test_every_setting_matches_finite_differences(options):
 @pytest.mark.parametrize(
     ("solver", "depth", "flow"),
     [
-        (CAUSAL, 1, False),
+        pytest.param(CAUSAL, 1, False, marks=slow),
         pytest.param(dmft.FixedPoint(tolerance=1e-13, **SMALL), 1, False, marks=slow),
         pytest.param(dmft.Causal(rank=40, **SMALL), 2, False, marks=slow),
         pytest.param(CAUSAL, 1, True, marks=slow),
@@ -186,9 +184,17 @@ def test_the_gradient_in_similarity_equals_the_closed_forms(solver):
 
 
 @slow
-@pytest.mark.parametrize("solver", [dmft.Causal(replicas=2), dmft.FixedPoint(replicas=1)])
-def test_deep_gradients_equal_those_of_real_networks(solver):
+@pytest.mark.parametrize(
+    ("solver", "flow"),
+    [
+        (dmft.Causal(replicas=2), False),
+        (dmft.FixedPoint(replicas=1), False),
+        (dmft.Causal(replicas=1), True),
+    ],
+)
+def test_deep_gradients_equal_those_of_real_networks(solver, flow):
     tasks, training = random_tasks((3, 3)), dmft.GradientDescent(learning_rate=0.5, steps=10)
+    training = dmft.GradientFlow(duration=5) if flow else training
 
     def problem(settings):
         network = dmft.MLP(depth=3, activation="tanh", richness=settings["richness"])
@@ -196,7 +202,7 @@ def test_deep_gradients_equal_those_of_real_networks(solver):
 
     limit, finite = (
         dmft.gradient(dmft.analysis.forgetting, problem, dict(richness=1.0, x=tasks[1].x), solver=s)
-        for s in (solver, dmft.FiniteWidth(width=1024, replicas=4))
+        for s in (solver, dmft.FiniteWidth(width=512, replicas=6))
     )
     for name in ("richness", "x"):
         error = np.linalg.norm(np.hypot(limit.stderr[name], finite.stderr[name]))

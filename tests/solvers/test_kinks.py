@@ -44,6 +44,7 @@ def test_the_same_under_jit_vmap_and_jvp():
         assert derivative == approx(CASE["derivative_in_richness"], rel=0.1)
 
 
+@slow
 def test_arrays_obey_the_scaling_law_of_relu():
     """Targets × s is richness × s with the loss × s², so y·∇ = 2 loss + γ ∂/∂γ."""
 

@@ -82,7 +82,8 @@ def test_deep_cross_entropy():
     assert_agree(dmft.solve(*problem, record=ENDS), finite)
 
 
-@pytest.mark.parametrize("depth", [1, pytest.param(2, marks=slow)])
+@slow
+@pytest.mark.parametrize("depth", [1, 2])
 def test_a_kink_does_not_stall_gradient_flow(depth):
     problem = dmft.MLP(depth=depth), random_tasks(), dmft.GradientFlow(duration=8)
     limit = dmft.solve(*problem, record=ENDS)

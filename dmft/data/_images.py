@@ -1,0 +1,83 @@
+"""A folder of images by class as a Task."""
+
+import os
+import pathlib
+import warnings
+
+import numpy as np
+
+from ..problem._arrays import whole
+from ..problem._tasks import Task
+
+_COMPANIONS = {".txt", ".csv", ".json", ".xml", ".md", ".db", ".ini"}
+
+
+def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: bool = False) -> Task:
+    """Each subfolder is a class, and holds its images at any depth. Pixels are scaled to [0, 1].
+
+    If there is a subfolder `train`, the classes are in that, and `test` beside it is the test set.
+    `x` is [example, row, column, colour], or without the last axis where all images are gray.
+
+    Args:
+        size: scale every image to this many pixels square. Without it they must be of one size.
+        gray: whether to drop the colour.
+    """
+    root, size = pathlib.Path(folder).expanduser(), size and whole(size, "size")
+    if not root.is_dir():
+        raise FileNotFoundError(f"There is no folder {root}")
+    named = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
+    parts = [_listing(named.get("train", root))]
+    if "train" in named and "test" in named:
+        held = _listing(named["test"])
+        unknown = set(held.values()) - set(parts[0].values())
+        if unknown:
+            warnings.warn(
+                f"{named['test']} is left out: training has no class {min(unknown)!r}", stacklevel=2
+            )
+        parts += [held] * (not unknown)
+    paths = [path for part in parts for path in part]
+    images = [_pixels(path, size, gray) for path in paths]
+    for path, image in zip(paths, images, strict=True):
+        if image.shape[:2] != images[0].shape[:2]:
+            raise ValueError(
+                f"{path} is {image.shape[1]} × {image.shape[0]} pixels, and {paths[0]} is "
+                f"{images[0].shape[1]} × {images[0].shape[0]}: pass `size=`"
+            )
+    if any(image.ndim == 3 for image in images):
+        images = [image if image.ndim == 3 else np.dstack([image] * 3) for image in images]
+    x, count = np.stack(images), len(parts[0])
+    test = (x[count:], list(parts[1].values())) if len(parts) > 1 else None
+    return Task(x[:count], labels=list(parts[0].values()), test=test)
+
+
+def _listing(root: pathlib.Path) -> dict[pathlib.Path, str]:
+    """Each image's class. Any other file that is no known companion will be an error."""
+    found = {}
+    for path in sorted(root.rglob("*")):
+        inside = path.relative_to(root).parts
+        hidden = any(part.startswith(".") or part == "__MACOSX" for part in inside)
+        if path.is_file() and not hidden and path.suffix.lower() not in _COMPANIONS:
+            if len(inside) == 1:
+                raise ValueError(f"{path} is in no class: each class needs a subfolder of {root}")
+            found[path] = inside[0]
+    if not found:
+        raise ValueError(f"{root} holds no images: each class needs a subfolder of them")
+    return found
+
+
+def _pixels(path: pathlib.Path, size: int | None, gray: bool) -> np.ndarray:
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path, formats=["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]) as file:
+            image = ImageOps.exif_transpose(file)
+            deep = image.mode.startswith("I")  # 16 bits
+            if image.mode == "F":
+                raise ValueError("its pixels are floats, of unknown scale")
+            plain = gray or image.mode in ("1", "L", "LA")
+            image = image.convert("F" if deep else "L" if plain else "RGB")
+            if size:
+                image = image.resize((size, size), Image.Resampling.BOX)
+            return np.asarray(image, np.float32) / (65535 if deep else 255)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path} cannot be read as an image ({error})") from None

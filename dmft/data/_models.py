@@ -1,0 +1,146 @@
+"""Tasks made from a model of their similarity, or from their Gram matrix."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from ..problem._activations import Elementwise, as_activation
+from ..problem._arrays import Scalar, contract, known, precision, real, root, scalar, whole
+from ..problem._tasks import Task
+
+
+def _mixture(similarity: ArrayLike) -> tuple[Scalar, Scalar]:
+    """ρ and √(1 − ρ²). ρ is held a few roundings inside ±1, where the root has no derivative."""
+    rho = scalar(similarity, "similarity", minimum=-1.0)
+    seen = known(rho)
+    if seen is not None and seen > 1:
+        raise ValueError(f"`similarity` must lie between -1 and 1, not {seen:g}")
+    edge = 1 - max(8 * precision(), 1e-10)
+    rho += jax.lax.stop_gradient(
+        jnp.where(abs(rho) <= 1, jnp.clip(rho, -edge, edge) - rho, jnp.nan)
+    )
+    return rho, root((1 - rho) * (1 + rho))
+
+
+def similar(
+    *,
+    similarity: ArrayLike,
+    examples: int = 4,
+    dimension: int | None = None,
+    target_norm: ArrayLike = 1.0,
+    seed: int = 0,
+) -> list[Task]:
+    """Two tasks with the same targets, where Kˣ is I within a task and `similarity` × I between.
+
+    It is differentiable in `similarity`, also at ±1.
+
+    Args:
+        dimension: of the inputs; at least, and by default, twice `examples`.
+        target_norm: the length of the vector of a task's targets, whose signs are random.
+    """
+    least = 2 * whole(examples, "examples")
+    dimension = least if dimension is None else whole(dimension, "dimension", minimum=least)
+    (shared, own), rng = _mixture(similarity), np.random.default_rng(seed)
+    rows = dimension**0.5 * np.linalg.qr(rng.normal(size=(dimension, least)))[0].T
+    first, other = np.split(rows, 2)
+    y = scalar(target_norm, "target_norm") * rng.choice([-1, 1], examples) / examples**0.5
+    return [Task(first, y), Task(shared * first + own * other, y)]
+
+
+def teacher_student(
+    *,
+    num_tasks: int = 2,
+    examples: int = 32,
+    test_examples: int = 128,
+    dimension: int = 16,
+    hidden: int = 1,
+    activation: str | Elementwise = "tanh",
+    similarity: ArrayLike = 0.0,
+    noise: ArrayLike = 0.0,
+    seed: int = 0,
+) -> list[Task]:
+    """Gaussian inputs, labelled in each task by its own teacher: y = Σ_k φ(w_k·x) / √hidden.
+
+    Args:
+        hidden: a teacher's units, whose weights w have length 1.
+        similarity: the cosine between a unit's weights and the same unit's in the task before.
+        noise: the standard deviation that is added to the training targets.
+    """
+    function, (shared, own) = as_activation(activation), _mixture(similarity)
+    shape = whole(hidden, "hidden"), whole(dimension, "dimension", minimum=2)
+    sizes = whole(examples, "examples"), whole(test_examples, "test_examples", minimum=0)
+    tasks, teacher = [], jnp.zeros(shape)
+    for number, rng in enumerate(np.random.default_rng(seed).spawn(whole(num_tasks, "num_tasks"))):
+        fresh = jnp.asarray(rng.normal(size=shape))
+        fresh -= teacher * jnp.sum(fresh * teacher, axis=1, keepdims=True)
+        fresh /= jnp.linalg.norm(fresh, axis=1, keepdims=True)
+        teacher = shared * teacher + own * fresh if number else fresh
+        x = jnp.asarray(rng.normal(size=(sum(sizes), dimension)))
+        y = function(contract("id,kd->ik", x, teacher)).sum(axis=1) / hidden**0.5
+        noisy = y[:examples] + scalar(noise, "noise") * rng.normal(size=examples)
+        test = (x[examples:], y[examples:]) if test_examples else None
+        tasks.append(Task(x[:examples], noisy, test=test))
+    return tasks
+
+
+@jax.custom_jvp
+def _square_root(gram: Float[Array, "example example"]) -> Float[Array, "example example"]:
+    sizes, vectors = _spectrum(gram)
+    return contract("ia,a,ja->ij", vectors, sizes, vectors)
+
+
+def _spectrum(gram: Array) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(gram)
+    return root(jnp.maximum(values, max(precision(), 1e-12) * values[-1])), vectors
+
+
+@_square_root.defjvp
+def _square_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Sylvester's equation, which unlike the derivative of `eigh` is fine at repeated eigenvalues.
+    sizes, vectors = _spectrum(primals[0])
+    inner = contract("ia,ij,jb->ab", vectors, tangents[0], vectors) / (sizes[:, None] + sizes)
+    return _square_root(primals[0]), contract("ia,ab,jb->ij", vectors, inner, vectors)
+
+
+def from_gram(
+    gram: Any,
+    y: Any = None,
+    *,
+    labels: Any = None,
+    classes: int | Sequence[Hashable] | None = None,
+    task: Sequence[Hashable] | None = None,
+    test: Sequence[bool] | None = None,
+) -> list[Task]:
+    """Tasks whose inputs have x xᵀ / D = `gram`, which is all that these networks see of them.
+
+    Args:
+        gram: Kˣ between all examples of all tasks, held-out ones too.
+        y, labels, classes: for all those examples, as for `Task`.
+        task: each example's task; tasks come in the order that they appear. By default one.
+        test: whether each example is held out.
+    """
+    gram = real(gram, "gram")
+    if gram.ndim != 2 or gram.shape[0] != gram.shape[1] or not gram.size:
+        raise ValueError(f"`gram` must be a square matrix, not shape {gram.shape}")
+    if (seen := known(gram)) is not None:
+        slack = 1e-4 * np.abs(seen).max()
+        if np.abs(seen - seen.T).max() > slack or np.linalg.eigvalsh(seen)[0] < -slack * len(seen):
+            raise ValueError("`gram` must be symmetric and positive semi-definite")
+    x = len(gram) ** 0.5 * _square_root((gram + gram.T) / 2)
+    everything = Task(x, y, labels=labels, classes=classes)
+    owners = np.zeros(len(x), int) if task is None else np.asarray(task)
+    held = np.zeros(len(x), bool) if test is None else np.asarray(test)
+    if owners.shape != (len(x),) or held.shape != (len(x),) or held.dtype != bool:
+        raise ValueError(f"`task` needs a name and `test` a bool for each of the {len(x)} examples")
+
+    def part(rows: np.ndarray, **extra: Any) -> Task:
+        if everything.classes is None:
+            return Task(x[rows], everything.y[rows], **extra)
+        return Task(x[rows], labels=np.asarray(labels)[rows], classes=everything.classes, **extra)
+
+    own = [owners == name for name in dict.fromkeys(owners.tolist())]
+    return [part(r & ~held, test=part(r & held) if (r & held).any() else None) for r in own]

@@ -1,0 +1,176 @@
+"""Whatever can be wrong across a network, its tasks and their training."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from ._arrays import check_finite, known
+from ._networks import MLP
+from ._problem import SPLITS, Problem, columns_needed, phases_of
+from ._tasks import Task
+from ._training import GradientDescent, GradientFlow, Training, per_phase
+
+
+def is_valid(problem: Problem) -> Bool[Array, ""]:
+    """The checks on values that could not be made while they were traced."""
+    floats = jax.tree.leaves(eqx.filter(problem, eqx.is_inexact_array))
+    network, training = problem.network, problem.training
+    pace = training.duration if isinstance(training, GradientFlow) else training.learning_rate
+    signed = jax.tree.leaves((network.richness, pace, problem.member_weights, problem.terms))
+    checks = [jnp.isfinite(leaf).all() for leaf in floats] + [(leaf >= 0).all() for leaf in signed]
+    return jnp.stack(checks).all()
+
+
+def check(
+    network: MLP, tasks: Task | Sequence[Task], training: Training
+) -> tuple[tuple[Task, ...], Training]:
+    """Raise on whatever is wrong, and return the tasks as a tuple and the training in steps."""
+    if not isinstance(network, MLP):
+        raise TypeError(f"`network` must be a dmft.MLP, not {type(network).__name__}")
+    if not isinstance(training, Training):
+        raise TypeError(
+            f"`training` must be a GradientDescent or a GradientFlow, not {type(training).__name__}"
+        )
+    tasks = as_tasks(tasks)
+    _check_phases(training, tasks)
+    if training.loss.name == "cross_entropy":
+        _check_probabilities(tasks)
+    _check_head_richness(network, tasks)
+    _warn_of_scale(network, tasks)
+    if isinstance(training, GradientDescent):
+        return tasks, _checked_descent(training, network, tasks)
+    return tasks, training
+
+
+def _checked_descent(
+    training: GradientDescent, network: MLP, tasks: tuple[Task, ...]
+) -> GradientDescent:
+    phases = phases_of(training, len(tasks))
+    for name in ("momentum", "weight_decay", "pull", "stop_loss", "layer_rates"):
+        value = getattr(training, name)
+        if value is not None and value.ndim == 1 + (name == "layer_rates"):
+            per_phase((None,) * len(value), len(phases), name)
+    if training.layer_rates is not None and training.layer_rates.shape[-1] != network.depth + 1:
+        raise ValueError(
+            f"`layer_rates` needs {network.depth + 1} factors, one for each hidden layer and one "
+            f"for the readout, not {training.layer_rates.shape[-1]}"
+        )
+    if training.epochs is None:
+        per_phase(training.steps, len(phases), "steps")
+        return training
+    largest = [max(phase.counts([len(task.x) for task in tasks])) for phase in phases]
+    passes = zip(per_phase(training.epochs, len(phases), "epochs"), largest, strict=True)
+    steps = [-(-epochs * size // min(size, training.batch_size or size)) for epochs, size in passes]
+    return dataclasses.replace(training, steps=steps, epochs=None)
+
+
+def _check_head_richness(network: MLP, tasks: tuple[Task, ...]) -> None:
+    for number, task in enumerate(tasks):
+        if task.richness is None:
+            continue
+        others = [other for index, other in enumerate(tasks) if index != number]
+        own = set(task.outputs or ())
+        if any(not own or not other.outputs or own & set(other.outputs) for other in others):
+            raise ValueError(
+                f"Task {number} has its own `richness`, so it needs a head that no other task "
+                "shares: give every task its own `outputs`"
+            )
+        if known(task.richness * network.richness == 0):
+            raise ValueError(
+                f"Task {number} has its own `richness`, so it and the network's must be above 0"
+            )
+
+
+def as_tasks(tasks: Task | Sequence[Task]) -> tuple[Task, ...]:
+    tasks = (tasks,) if isinstance(tasks, Task) else tuple(tasks)
+    if not tasks:
+        raise ValueError("`tasks` is empty: give at least one Task")
+    for number, task in enumerate(tasks):
+        if not isinstance(task, Task):
+            raise TypeError(f"`tasks[{number}]` must be a dmft.Task, not {type(task).__name__}")
+    outputs, first = max(map(columns_needed, tasks)), tasks[0]
+    for number, task in enumerate(tasks):
+        if task.x.size // len(task.x) != first.x.size // len(first.x):
+            raise ValueError(
+                f"Tasks must share one input dimension, but `x` has examples of shape "
+                f"{first.x.shape[1:]} in task 0 and {task.x.shape[1:]} in task {number}"
+            )
+        if task.outputs is None and task.y.shape[1] != outputs:
+            raise ValueError(
+                f"`y` of task {number} has {task.y.shape[1]} outputs, but another task has "
+                f"{outputs}: give them the same `classes`, or each its own head with `outputs=`"
+            )
+        shared = task.outputs is None and first.outputs is None
+        if shared and task.classes and first.classes and task.classes != first.classes:
+            raise ValueError(
+                f"Task {number} has `classes` {task.classes} and task 0 has {first.classes}: "
+                "pass both the same `classes`, so that an output means one thing"
+            )
+        for name in ("x", "y"):
+            seen = known(getattr(task, name))
+            if seen is not None:
+                check_finite(seen, f"`{name}` of task {number}")
+    for split in SPLITS[1:]:
+        missing = [number for number, task in enumerate(tasks) if getattr(task, split) is None]
+        if 0 < len(missing) < len(tasks):
+            raise ValueError(f"Task {missing[0]} has no `{split}` set: give one to all, or none")
+    return tasks
+
+
+def _check_phases(training: Training, tasks: tuple[Task, ...]) -> None:
+    for number, phase in enumerate(training.phases or ()):
+        if phase.listed not in (None, len(tasks)):
+            raise ValueError(
+                f"`phases[{number}]` has {phase.listed} weights, but there are {len(tasks)} tasks"
+            )
+        if max(phase.tasks) >= len(tasks):
+            raise ValueError(
+                f"`phases[{number}]` names task {max(phase.tasks)}, "
+                f"but tasks run from 0 to {len(tasks) - 1}"
+            )
+    if isinstance(training, GradientFlow) and training.duration.ndim:
+        per_phase((None,) * len(training.duration), len(training.phases or tasks), "duration")
+
+
+def _check_probabilities(tasks: tuple[Task, ...]) -> None:
+    for number, task in enumerate(tasks):
+        if len(task.outputs or range(task.y.shape[1])) < 2:
+            raise ValueError(
+                f"Cross-entropy needs at least two outputs, but task {number} has one: "
+                "build it with `labels=` and `classes=`, or use the squared loss"
+            )
+        y = known(task.y)
+        if y is None:
+            continue
+        if task.outputs and y.shape[1] != len(task.outputs):
+            y = y[:, list(task.outputs)]
+        if (y < 0).any() or not np.allclose(y.sum(axis=1), 1, atol=1e-2):
+            raise ValueError(
+                f"Cross-entropy needs each row of `y` to be probabilities over the task's outputs, "
+                f"but those of task {number} are not: build it with `labels=` and `classes=`"
+            )
+
+
+def _warn_of_scale(network: MLP, tasks: tuple[Task, ...]) -> None:
+    seen = [known(task.x) for task in tasks]
+    scale = known(network.weight_scale)
+    if scale is None or any(x is None for x in seen):
+        return
+    rows = [x.reshape(len(x), -1)[:1024].astype(float) for x in seen if x is not None]
+    squares = np.concatenate([np.mean(x**2, axis=1) for x in rows])
+    dimension = rows[0].shape[1]
+    unit_norm = dimension >= 8 and np.allclose(squares * dimension, 1, atol=1e-3)
+    least = 0.2 if unit_norm else 0.05
+    if not any(least < squares.mean() * factor < 20 for factor in (1, scale**2)):
+        warnings.warn(
+            f"The inputs have a mean square of {squares.mean():.3g}, far from 1, so `richness` and "
+            "`learning_rate` are not what they seem: scaling x by s acts as richness / s and "
+            "learning_rate × s². See `dmft.data.normalize`.",
+            stacklevel=4,
+        )

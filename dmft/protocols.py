@@ -1,0 +1,42 @@
+"""Lists of phases for the usual ways of training on several tasks: pass one as `phases=`.
+
+Revisiting a task needs no helper: it is `phases=[0, 1, 0]`.
+"""
+
+from jaxtyping import ArrayLike
+
+from .problem._arrays import scalar, whole
+from .problem._training import Phase
+
+__all__ = ["interleaved", "joint", "replay"]
+
+
+def replay(num_tasks: int, *, weight: ArrayLike = 0.5, buffer: int | None = None) -> list[Phase]:
+    """Each task in turn, at weight 1, beside some examples of the earlier ones.
+
+    Args:
+        weight: on the replayed loss, shared equally among the earlier tasks.
+        buffer: how many examples are kept in all, shared equally among the earlier tasks and
+            drawn by the training's `seed`. By default all are.
+    """
+    total, one, phases = scalar(weight, "weight"), scalar(1, "weight"), []
+    buffer = None if buffer is None else whole(buffer, "buffer", minimum=0)
+    for task in range(whole(num_tasks, "num_tasks")):
+        kept = {
+            old: None if buffer is None else buffer // task + (old < buffer % task)
+            for old in range(task)
+        }
+        kept = {old: count for old, count in kept.items() if count != 0}
+        weights = (one, *(total / len(kept) for _ in kept))
+        phases.append(Phase((task, *kept), weights, limits=(None, *kept.values())))
+    return phases
+
+
+def interleaved(num_tasks: int, *, rounds: int) -> list[int]:
+    """The tasks in turn, `rounds` times over."""
+    return list(range(whole(num_tasks, "num_tasks"))) * whole(rounds, "rounds")
+
+
+def joint(num_tasks: int) -> list[dict[int, float]]:
+    """One phase, on the mean of all the tasks' losses."""
+    return [dict.fromkeys(range(whole(num_tasks, "num_tasks")), 1 / num_tasks)]

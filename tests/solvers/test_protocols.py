@@ -1,0 +1,239 @@
+"""Every term of a protocol: FiniteWidth against the bare definition, and the limit against both."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, rms
+
+import dmft
+from dmft.problem._problem import assemble
+from dmft.solvers._finite_width import _initialize
+
+slow = pytest.mark.slow
+KEEP = dmft.Record(per_phase=1, checkpoint=True)
+
+
+def all_terms(depth, steps=12):
+    network = dmft.MLP(depth=depth, activation="tanh", bias_scale=0.5, output_bias_scale=0.3)
+    first, second = random_tasks((4, 3))
+    tasks = [
+        dmft.Task(first.x, first.y, outputs=[0]),
+        dmft.Task(second.x, second.y, outputs=[1], richness=0.6),
+    ]
+    training = dmft.GradientDescent(
+        learning_rate=0.2,
+        steps=steps,
+        phases=dmft.protocols.replay(2, weight=0.3, buffer=2),
+        batch_size=2,
+        momentum=0.5,
+        weight_decay=[0.05, 0.1],
+        pull=0.2,
+        layer_rates=[[1.0] * depth + [0.7], [0.0] + [1.5] * depth],
+    )
+    return network, tasks, training
+
+
+def initial_weights(problem, width):
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), 2)
+    drawn = _initialize(problem, width, key)
+    layers = [list(pair) for pair in zip(drawn.matrices, drawn.biases, strict=True)]
+    return [*layers, [drawn.readout, drawn.output_bias]]
+
+
+def raw_outputs(weights, x, bias_scale=0.0, output_bias_scale=0.0):
+    for matrix, bias in weights[:-1]:
+        x = jnp.tanh(x @ matrix / len(matrix) ** 0.5 + bias_scale * bias)
+    width = x.shape[1]
+    return x @ weights[-1][0].T / width + output_bias_scale * weights[-1][1] / width**0.5
+
+
+def test_real_networks_follow_the_definition():
+    """θ itself is stepped here, by the formula in the docs."""
+    network, tasks, training = all_terms(2)
+    problem, width = assemble(network, tasks, training), 16
+    initial, richness = initial_weights(problem, width), jnp.array([1.0, 0.6])
+
+    def outputs(weights):
+        now, before = (raw_outputs(w, problem.x, 0.5, 0.3) for w in (weights, initial))
+        return (now - before) / richness
+
+    @jax.jit
+    def step(weights, velocity, anchor, phase, shares):
+        def loss(weights):
+            errors = jnp.where(problem.heads, outputs(weights) - problem.y, 0)
+            return shares @ jnp.sum(errors**2, axis=1) / 2
+
+        pace, decay = richness[phase] ** 2 * width, training.weight_decay[phase]
+        velocity = jax.tree.map(
+            lambda v, g, w, a: 0.5 * v - pace * g - decay * w - 0.2 * phase * (w - a),
+            *(velocity, jax.grad(loss)(weights), weights, anchor),
+        )
+        layers = zip(weights, velocity, training.layer_rates[phase], strict=True)
+        return [
+            [w + 0.2 * a * v for w, v in zip(*pair, strict=True)] for *pair, a in layers
+        ], velocity
+
+    weights, velocity, buffer = initial, jax.tree.map(jnp.zeros_like, initial), set()
+    for phase in range(2):
+        anchor = weights
+        for number in range(12):
+            rows = np.asarray(problem.minibatch(phase, number).indices)[: 2 + 2 * phase]
+            shares = np.bincount(rows, np.where((rows < 4) & (phase == 1), 0.3, 1) / 2, 7)
+            buffer |= set(rows[rows < 4]) if phase else set()
+            weights, velocity = step(weights, velocity, anchor, phase, shares)
+    assert len(buffer) == 2
+    found = dmft.solve(network, tasks, training, dmft.FiniteWidth(width=width, replicas=1))
+    np.testing.assert_allclose(found.outputs[-1], outputs(weights), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("depth", "solver"),
+    [
+        (1, dmft.Causal()),
+        pytest.param(1, dmft.FixedPoint(), marks=slow),
+        pytest.param(3, dmft.Causal(), marks=slow),
+        pytest.param(3, dmft.FixedPoint(replicas=8), marks=slow),
+    ],
+)
+def test_the_limit_follows_real_networks(depth, solver):
+    finite = dmft.FiniteWidth(width=8192 if depth == 1 else 512, replicas=32 if depth == 1 else 64)
+    assert_agree(*(dmft.solve(*all_terms(depth), s, record=ENDS) for s in (solver, finite)))
+
+
+def test_an_epoch_sees_every_example_once():
+    training = dmft.GradientDescent(learning_rate=1e-3, epochs=1, batch_size=2)
+    lazy, tasks = dmft.MLP(richness=0), random_tasks((8, 4))
+    batched = dmft.solve(lazy, tasks, training, dmft.Exact(), record=ENDS)
+    assert batched.steps.tolist() == [0, 4, 6]
+    whole = dmft.GradientDescent(learning_rate=[4e-3, 2e-3], steps=1)
+    expected = dmft.solve(lazy, tasks, whole, dmft.Exact(), record=ENDS).outputs
+    assert rms(batched.outputs, expected) < 0.01 * rms(expected)
+
+
+def test_momentum_and_pull_at_richness_zero():
+    training = dmft.GradientDescent(learning_rate=0.3, steps=15, momentum=0.8, pull=0.1)
+    lazy, tasks = dmft.MLP(richness=0), random_tasks()
+    ntk, y = np.asarray(dmft.lazy_kernels(lazy, tasks).ntk), np.concatenate([t.y for t in tasks])
+    f = v = np.zeros_like(y)
+    for phase, rows in enumerate((slice(0, 4), slice(4, 8))):
+        anchor = f
+        for _ in range(15):
+            v = 0.8 * v + ntk[:, rows] @ (y - f)[rows] / 4 - 0.1 * phase * (f - anchor)
+            f = f + 0.3 * v
+    for solver in (dmft.Exact(), dmft.Causal(samples=256, replicas=3)):
+        np.testing.assert_allclose(
+            dmft.solve(lazy, tasks, training, solver).outputs[-1], f, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize(
+    ("depth", "solver"),
+    [
+        (1, dmft.Causal(samples=512, replicas=4)),
+        pytest.param(1, dmft.FixedPoint(samples=512, replicas=4), marks=slow),
+        pytest.param(2, dmft.FixedPoint(replicas=2), marks=slow),
+        pytest.param(2, dmft.FiniteWidth(width=128), marks=slow),
+    ],
+)
+def test_a_phase_ends_at_its_loss(depth, solver):
+    training = dmft.GradientDescent(learning_rate=0.2, steps=20, stop_loss=[0.2, 0.1])
+    network = dmft.MLP(depth=depth, activation="tanh")
+    solution = dmft.solve(network, random_tasks(), training, solver, record=ENDS)
+    np.testing.assert_allclose(np.diag(solution.loss_matrix), [0.2, 0.1], rtol=0.02)
+    assert np.all((solution.stats["steps_taken"] > 1) & (solution.stats["steps_taken"] < 19))
+
+
+@slow
+def test_gradients_in_the_terms_match_finite_differences():
+    with jax.enable_x64():
+
+        def loss(values):
+            names = ("momentum", "weight_decay", "pull", "stop_loss")
+            terms = dict(zip(names, values[:4], strict=True), layer_rates=values[4:])
+            training = dmft.GradientDescent(learning_rate=0.2, steps=20, batch_size=3, **terms)
+            solver = dmft.Causal(samples=64, replicas=1)
+            problem = dmft.MLP(activation="tanh"), random_tasks(), training
+            return dmft.solve(*problem, solver, record=ENDS).loss_matrix[-1].sum()
+
+        point = jnp.array([0.3, 0.02, 0.05, 0.25, 0.9, 1.1])
+        expected = [(loss(point + d) - loss(point - d)) / 2e-6 for d in 1e-6 * jnp.eye(6)]
+        assert np.abs(expected).min() > 1e-4
+        np.testing.assert_allclose(jax.grad(loss)(point), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("depth", "inputs", "solver"),
+    [
+        pytest.param(1, 10, dmft.Causal(samples=1024, replicas=8), marks=slow),
+        pytest.param(1, 5, dmft.FixedPoint(samples=1024, replicas=8), marks=slow),
+        pytest.param(2, 3, dmft.Causal(replicas=8), marks=slow),
+        pytest.param(2, 10, dmft.FiniteWidth(width=512), marks=slow),
+    ],
+)
+def test_going_on_from_a_checkpoint_is_one_longer_training(depth, inputs, solver):
+    """With 5 inputs, the neurons carry fields for one task and weights for two."""
+    network, tasks = dmft.MLP(depth=depth, activation="tanh"), random_tasks(inputs=inputs)
+    training = dataclasses.replace(DESCENT, pull=0.1)
+    whole = dmft.solve(network, tasks, training, solver, record=ENDS)
+    first = dmft.solve(network, tasks[0], training, solver, record=KEEP)
+    second = dmft.solve(network, tasks[1], training, record=KEEP, start=first)
+    np.testing.assert_allclose(dmft.predict(first, tasks[0].x).value, first.outputs[-1], atol=0.02)
+    found = dmft.predict(second, np.concatenate([task.x for task in tasks]))
+    np.testing.assert_allclose(found.value[4:], second.outputs[-1], atol=1e-4)
+    error = np.hypot(rms(found.stderr), rms(whole.outputs_stderr[-1]))
+    assert rms(found.value, whole.outputs[-1]) < 3 * error < 0.1
+
+    with pytest.raises(ValueError, match="another `richness`"):
+        dmft.solve(dataclasses.replace(network, richness=2), tasks[1], training, start=first)
+    with pytest.raises(ValueError, match="checkpoint=True"):
+        dmft.predict(whole, tasks[0].x)
+
+
+@slow
+def test_an_optax_optimizer_sees_the_raw_weights():
+    network, (task, _) = dmft.MLP(activation="tanh", richness=0.5), random_tasks()
+    optimizer = optax.adamw(0.05, weight_decay=0.1)
+    training = dmft.GradientDescent(optimizer=optimizer, steps=10)
+    weights = initial = initial_weights(assemble(network, [task], training), 16)
+
+    def outputs(weights):
+        return (raw_outputs(weights, task.x) - raw_outputs(initial, task.x)) / 0.5
+
+    gradient = jax.jit(jax.grad(lambda w: 0.25 * 16 * jnp.mean((outputs(w) - task.y) ** 2) / 2))
+    state = optimizer.init(weights)
+    for _ in range(10):
+        updates, state = optimizer.update(gradient(weights), state, weights)
+        weights = optax.apply_updates(weights, updates)
+    found = dmft.solve(network, task, training, dmft.FiniteWidth(width=16, replicas=1), record=ENDS)
+    np.testing.assert_allclose(found.outputs[-1], outputs(weights), atol=1e-4)
+    with pytest.raises(ValueError, match="cannot take an `optimizer`"):
+        dmft.solve(network, task, training)
+
+
+@pytest.mark.parametrize(
+    "options", [dict(parameterization="neural_tangent"), dict(base_width=256)], ids=str
+)
+def test_parameterizations_are_a_richness(options):
+    def loss(richness, **options):
+        solver = dmft.FiniteWidth(width=16, replicas=1, **options)
+        return dmft.solve(dmft.MLP(richness=richness), random_tasks(), DESCENT, solver).loss[-1, 0]
+
+    assert loss(4, **options) == approx(loss(0.25), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("terms", "message"),
+    [
+        (dict(momentum=1), "must be below 1"),
+        (dict(pull=[1, 2, 3]), "`pull` has 3 values, but there are 2 phases"),
+        (dict(layer_rates=[1, 1, 1]), "needs 2 factors"),
+        (dict(epochs=1), "either `steps` or `epochs`"),
+    ],
+)
+def test_bad_terms_are_named(terms, message):
+    with pytest.raises(ValueError, match=message):
+        dmft.solve(dmft.MLP(), random_tasks(), dataclasses.replace(DESCENT, **terms))
