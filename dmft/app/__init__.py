@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line, study files and sweeps."""
 
 from ._cli import main
 

@@ -1,13 +1,19 @@
 """The `dmft` command."""
 
+import os
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import cyclopts
+import jax
 
 from .. import __version__
 from ..problem._status import SolveError
+from . import _commands
 from ._demo import demo
+from ._text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -16,9 +22,41 @@ def main(arguments: Sequence[str] | None = None) -> None:
         help="How infinitely wide neural networks learn, and forget.",
         version=__version__,
         result_action="return_value",
+        default_parameter=cyclopts.Parameter(negative=()),
+        suppress_keyboard_interrupt=False,
     )
-    app.command(demo)
+    for command in (
+        demo,
+        _commands.init,
+        _commands.run,
+        _commands.show,
+        _commands.plot,
+        _commands.tune,
+    ):
+        app.command(command)
+    if arguments is None:  # the process is ours
+        _keep_compilations()
+        warnings.showwarning = _warn
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(arguments)
-    except (ValueError, OSError, MemoryError, SolveError) as error:
-        sys.exit(f"dmft: {error}")
+    except KeyboardInterrupt:
+        print("dmft: interrupted. For `run`, the same command resumes.", file=sys.stderr)
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (ValueError, OSError, MemoryError, FloatingPointError, SolveError) as error:
+        sys.exit(printable(f"dmft: {error}"))
+
+
+def _warn(message: Warning | str, *where: Any, **more: Any) -> None:
+    print(printable(f"dmft: warning: {message}"), file=sys.stderr)
+
+
+def _keep_compilations() -> None:
+    """So that the next process reuses them. JAX_COMPILATION_CACHE_DIR chooses another place."""
+    import pooch
+
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(pooch.os_cache("dmft") / "compiled"))

@@ -1,1 +1,15 @@
-"""Figures. Nothing else imports matplotlib."""
+"""Figures, each returned as a matplotlib Figure. Nothing else imports matplotlib."""
+
+from ._solutions import accuracy_matrix, distributions, kernels, loss_curves, two_time
+from ._sweeps import front, phase_diagram, sweep
+
+__all__ = [
+    "accuracy_matrix",
+    "distributions",
+    "front",
+    "kernels",
+    "loss_curves",
+    "phase_diagram",
+    "sweep",
+    "two_time",
+]

@@ -10,17 +10,10 @@ from matplotlib.figure import Figure
 from ..analysis._compare import Comparison
 from ..solvers._estimate import Estimate
 from ..solvers._solution import Solution
-
-_TASK_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7")
-_STYLE = {
-    "font.size": 12,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "legend.frameon": False,
-}
+from ._style import COLORS, panels, styled
 
 
+@styled
 def overview(
     title: str,
     comparison: Comparison,
@@ -29,20 +22,17 @@ def overview(
     forgetting: Mapping[float, Sequence[Estimate]],
 ) -> Figure:
     """`comparison` is at richness `shown`; `forgetting` has a row over `richness` by width."""
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(14.5, 4.6), layout="constrained")
-        course, sweep, widths = figure.subplots(1, 3)
-        _course(course, comparison.limit, comparison.finite[-1], comparison.widths[-1])
-        course.set_title(f"One task undoes the other (γ = {shown:g})")
-        _sweep(sweep, richness, forgetting)
-        _convergence(widths, comparison)
-        figure.suptitle(title, fontweight="bold")
+    figure, ((course, sweep, widths),) = panels(1, 3, title, (4.6, 4.1))
+    _course(course, comparison.limit, comparison.finite[-1], comparison.widths[-1])
+    course.set_title(f"One task undoes the other (γ = {shown:g})")
+    _sweep(sweep, richness, forgetting)
+    _convergence(widths, comparison)
     return figure
 
 
 def _course(axes: Axes, limit: Solution, finite: Solution, width: int) -> None:
     low, high = limit.estimate(lambda s: s.loss).interval()
-    for task, color in zip(range(limit.loss.shape[1]), _TASK_COLORS, strict=False):
+    for task, color in zip(range(limit.loss.shape[1]), COLORS, strict=False):
         axes.fill_between(limit.steps, low[:, task], high[:, task], color=color, alpha=0.3, lw=0)
         axes.plot(limit.steps, limit.loss[:, task], color=color, lw=2, label=f"task {task + 1}")
         axes.plot(finite.steps[::3], finite.loss[::3, task], "o", color=color, mfc="white", ms=5)

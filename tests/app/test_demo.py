@@ -22,6 +22,7 @@ def check_demo(text, figure):
     assert figure.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_demo_shows_networks_converging(tmp_path, capsys):
     main(["demo", "--out", str(tmp_path / "figure.png")])
     check_demo(capsys.readouterr().out, tmp_path / "figure.png")

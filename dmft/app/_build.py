@@ -1,0 +1,186 @@
+"""From a study's settings to the arguments of `solve`."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import math
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import data, protocols
+from ..problem._arrays import unknown_name, whole
+from ..problem._checks import as_tasks
+from ..problem._networks import MLP
+from ..problem._tasks import Task
+from ..problem._training import GradientDescent, GradientFlow, Training
+from ..solvers._finite_width import FiniteWidth
+from ..solvers._model import Solver
+from ..solvers._record import Record
+from ._schema import METHODS, SEQUENCES, Settings, arguments
+
+_PROTOCOLS = {
+    "sequential": lambda count: None,
+    "joint": protocols.joint,
+    "interleaved": protocols.interleaved,
+    "replay": protocols.replay,
+}
+_PROTOCOL_KEYS = {"rounds": "interleaved", "replay_weight": "replay", "replay_buffer": "replay"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    network: MLP
+    tasks: tuple[Task, ...]
+    training: Training
+    solver: Solver
+    record: Record
+    seed: int
+
+
+class Builder:
+    """It keeps the last data that it made, since neighbouring points mostly share theirs.
+
+    `swept` are the keys that differ between points: those let a key sit idle at some of them.
+    """
+
+    def __init__(self, folder: pathlib.Path, swept: set[str]):
+        self.folder, self.swept = folder, swept
+        self._kept: dict[str, tuple[str, Any]] = {}
+
+    def __call__(self, settings: Settings) -> Job:
+        with _inside("data"):
+            tasks = self._keep("tasks", settings["data"], self._tasks)
+        with _inside("network"):
+            network = MLP(**settings["network"])
+        with _inside("training"):
+            training = self._training(dict(settings["training"]), len(tasks))
+        with _inside("solver"):
+            options = dict(settings["solver"])
+            seed, solver = whole(options.pop("seed", 0), "seed", minimum=0), self._solver(options)
+        with _inside("record"):
+            return Job(network, tasks, training, solver, Record(**settings["record"]), seed)
+
+    def _keep(self, slot: str, options: dict[str, Any], make: Callable[[dict], Any]) -> Any:
+        try:
+            key = json.dumps(options, sort_keys=True)
+        except TypeError:  # a setting that is being tuned
+            return make(dict(options))
+        if self._kept.get(slot, ("",))[0] != key:
+            self._kept[slot] = key, make(dict(options))
+        return self._kept[slot][1]
+
+    def _tasks(self, options: dict[str, Any]) -> tuple[Task, ...]:
+        sequence, normalize = options.pop("sequence", None), options.pop("normalize", False)
+        if sequence is not None and sequence not in SEQUENCES:
+            raise unknown_name("sequence", sequence, SEQUENCES)
+        if not isinstance(normalize, bool):
+            raise ValueError(f"`normalize` must be true or false, not {normalize!r}")
+        sources = [name for name in ("name", "path", "folder") if name in options]
+        generated = sequence in ("similar", "teacher_student")
+        if len(sources) != (not generated):
+            raise ValueError(
+                "Give one of `name`, `path` and `folder`; or none, with a `sequence` of "
+                '"similar" or "teacher_student"'
+            )
+        found: Any = ()
+        if sources:
+            extra = {
+                "path": arguments(data.read) | {"target"},
+                "folder": arguments(data.read_images),
+            }
+            own = _take(options, {*sources, *extra.get(sources[0], ())})
+            found = self._keep("source", own, self._source)
+        if sequence is not None:
+            if not generated and not isinstance(found, Task):
+                raise ValueError(
+                    "`sequence` makes tasks from one table, but these are tasks already"
+                )
+            make = SEQUENCES[sequence]
+            found = make(*[found][generated:], **_take(options, arguments(make)))
+        self._refuse_idle(
+            options, "data", {"sequence"}, f"with this source and sequence={sequence!r}"
+        )
+        return tuple(data.normalize(as_tasks(found))) if normalize else as_tasks(found)
+
+    def _source(self, options: dict[str, Any]) -> Any:
+        def located(path: Any) -> Any:
+            if isinstance(path, list):
+                return [*map(located, path)]
+            return self.folder / pathlib.Path(path).expanduser()
+
+        if "name" in options:
+            return data.load(options["name"])
+        if "folder" in options:
+            return data.read_images(located(options.pop("folder")), **options)
+        if "target" not in options:
+            raise ValueError("`path` needs a `target`: the column to predict")
+        files = {name: located(options[name]) for name in ("path", "test") if name in options}
+        return data.read(**options | files)
+
+    def _training(self, options: dict[str, Any], tasks: int) -> Training:
+        protocol = options.pop("protocol", "sequential")
+        if protocol not in _PROTOCOLS:
+            raise unknown_name("protocol", protocol, _PROTOCOLS)
+        if protocol != "sequential" and "phases" in options:
+            raise ValueError("Give either `protocol` or `phases`, not both")
+        own = _take(options, {key for key, user in _PROTOCOL_KEYS.items() if user == protocol})
+        self._refuse_idle(
+            _take(options, set(_PROTOCOL_KEYS)),
+            "training",
+            {"protocol"},
+            f"with protocol={protocol!r}",
+        )
+        own = {key.removeprefix("replay_"): value for key, value in own.items()}
+        phases = _PROTOCOLS[protocol](tasks, **own)  # type: ignore[operator]
+        if "phases" in options:  # TOML's keys are text
+            listed = options.pop("phases")
+            phases = [
+                {int(k): v for k, v in p.items()} if isinstance(p, dict) else p for p in listed
+            ]
+        kind = GradientFlow if "duration" in options else GradientDescent
+        training = kind(phases=phases, **_take(options, arguments(kind)))
+        self._refuse_idle(options, "training", set(), f"in {kind.__name__}")
+        return training
+
+    def _solver(self, options: dict[str, Any]) -> Solver:
+        method, width = options.pop("method", "causal"), options.pop("width", math.inf)
+        if method not in METHODS:
+            raise unknown_name("method", method, METHODS, "; a finite `width` trains real networks")
+        if width in (math.inf, "inf", "infinite"):
+            kind = METHODS[method]
+        else:
+            kind, options["width"] = FiniteWidth, width
+        solver = kind(**_take(options, arguments(kind)))
+        self._refuse_idle(options, "solver", {"method", "width"}, f"in {kind.__name__}")
+        return solver
+
+    def _refuse_idle(self, left: dict[str, Any], section: str, choices: set[str], why: str) -> None:
+        if left and not any(f"{section}.{choice}" in self.swept for choice in choices):
+            raise ValueError(f"`{min(left)}` has no effect {why}: remove it")
+
+
+def _take(options: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in [*options] if name in names}
+
+
+@contextlib.contextmanager
+def _inside(section: str) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JAXTypeError:
+        raise ValueError(f"In [{section}]: a setting that is being tuned has no gradient") from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"In [{section}]: {error}") from None
+
+
+def fingerprint(tasks: tuple[Task, ...]) -> str:
+    """Of the data's values, so that a changed file is a changed study."""
+    digest = hashlib.sha256(repr([(task.name, task.classes) for task in tasks]).encode())
+    for leaf in jax.tree.leaves(tasks):
+        digest.update(repr(leaf.shape).encode() + np.asarray(leaf).tobytes())
+    return digest.hexdigest()

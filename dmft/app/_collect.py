@@ -1,0 +1,106 @@
+"""A study's points as one Dataset."""
+
+import contextlib
+import json
+import math
+import os
+from typing import Any
+
+import numpy as np
+import xarray
+
+from ..analysis import average, feature_evolution, forgetting, forgetting_rate, learning
+from ..solvers._solution import Solution
+from ._folder import FORMAT_VERSION, Folder
+from ._study import Study
+
+METRICS = {metric.__name__: metric for metric in (learning, average, forgetting, forgetting_rate)}
+SCORES = ("loss", "accuracy", "test_loss", "test_accuracy")
+
+
+def summary(solution: Solution) -> dict[str, tuple[tuple[str, ...], Any]]:
+    """A point's variables, with their axes. A metric that is undefined for it is left out."""
+    found: dict[str, Any] = dict(
+        times=(("record",), solution.times), step=(("record",), solution.steps)
+    )
+    scores = [score for score in SCORES if getattr(solution, score) is not None]
+    for score in scores:
+        for suffix, values in (
+            ("", getattr(solution, score)),
+            ("_stderr", solution._stderr(score)),
+        ):
+            if values is not None:
+                found[score + suffix] = ("record", "task"), values
+                found[f"{score}_matrix{suffix}"] = ("phase", "task"), solution._at(values, True)
+    measures: dict[str, Any] = {
+        f"{name}_{score}": (metric, score) for score in scores for name, metric in METRICS.items()
+    }
+    for name, (metric, *which) in (measures | {"feature_evolution": [feature_evolution]}).items():
+        with contextlib.suppress(ValueError):
+            estimate = metric(solution, *which)
+            found[name] = (), estimate.value if solution.status else np.nan
+            if estimate.stderr is not None:
+                found[f"{name}_stderr"] = (), estimate.stderr if solution.status else np.nan
+    return found | dict(replicas=((), solution.num_replicas))
+
+
+def _coordinate(values: list[Any]) -> list[Any]:
+    numbers = [math.inf if value in ("inf", "infinite") else value for value in values]
+    if all(isinstance(value, int | float) and not isinstance(value, bool) for value in numbers):
+        return numbers
+    return [value if isinstance(value, str) else json.dumps(value) for value in values]
+
+
+def collect(study: Study, solutions: Any) -> xarray.Dataset:
+    """`solutions` yields each point's Solution, or None. Ragged axes are padded with NaN."""
+    rows, status, messages, names = [], [], [], set()
+    for solution in solutions:
+        rows.append({} if solution is None else summary(solution))
+        status.append("pending" if solution is None else solution.status.name)
+        messages.append("" if solution is None or solution.status else solution.status.message)
+        names |= set() if solution is None else {solution.task_names}
+    axes, grid = study.axes, tuple(map(len, study.sweep.values()))
+    sizes: dict[str, int] = {}
+    for dims, values in (variable for row in rows for variable in row.values()):
+        sizes |= {d: max(sizes.get(d, 0), n) for d, n in zip(dims, np.shape(values), strict=True)}
+    variables: dict[str, Any] = {
+        "status": (axes, np.reshape(status, grid)),
+        "message": (axes, np.reshape(messages, grid)),
+        "point": (axes, np.arange(len(rows)).reshape(grid)),
+    }
+    for name, dims in {name: dims for row in rows for name, (dims, _) in row.items()}.items():
+        stack = np.full((len(rows), *(sizes[dim] for dim in dims)), np.nan)
+        for number, row in enumerate(rows):
+            if name in row:
+                stack[number, ...][tuple(map(slice, np.shape(row[name][1])))] = row[name][1]
+        # A swept setting may have taken the plain name.
+        variables[name + "_used" * (name in axes)] = (
+            (*axes, *dims),
+            stack.reshape(grid + stack.shape[1:]),
+        )
+    coords: dict[str, Any] = {
+        axis: (axis, _coordinate(values), {"setting": key})
+        for axis, (key, values) in zip(axes, study.sweep.items(), strict=True)
+    }
+    longest = max(names, key=len, default=())
+    if names and all(longest[: len(others)] == others for others in names):
+        coords["task_name"] = "task", list(longest)
+    attrs = dict(format="dmft.study", format_version=FORMAT_VERSION, name=study.name)
+    return xarray.Dataset(variables, coords, attrs | dict(settings=json.dumps(study.settings)))
+
+
+def load(out: str | os.PathLike) -> xarray.Dataset:
+    """The results in a study's folder, so far: an axis for each swept setting."""
+    folder = Folder(out)
+    study = folder.study()
+    return collect(study, map(folder.solution, range(len(study.points))))
+
+
+def solution(out: str | os.PathLike, point: int = 0) -> Solution:
+    """One point's whole Solution. The Dataset's variable `point` has the numbers."""
+    folder = Folder(out)
+    count = len(folder.study().points)
+    found = folder.solution(point) if 0 <= point < count else None
+    if found is None:
+        raise ValueError(f"{out} has no finished point {point}: its points are 0 to {count - 1}")
+    return found

@@ -1,0 +1,96 @@
+"""The keys of a study file. Most are the arguments of the functions that they go to."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from .. import data
+from ..problem._arrays import unknown_name
+from ..problem._networks import MLP
+from ..problem._training import GradientDescent, GradientFlow
+from ..solvers._causal import Causal
+from ..solvers._exact import Exact
+from ..solvers._finite_width import FiniteWidth
+from ..solvers._fixed_point import FixedPoint
+from ..solvers._record import Record
+
+Settings = dict[str, dict[str, Any]]  # by section, then by key
+
+SEQUENCES: dict[str, Callable[..., Any]] = {
+    "permuted": data.permuted,
+    "split": data.split,
+    "rotated": data.rotated,
+    "similar": data.similar,
+    "teacher_student": data.teacher_student,
+}
+METHODS: dict[str, Any] = {"causal": Causal, "fixed_point": FixedPoint, "exact": Exact}
+
+
+def arguments(*functions: Callable[..., Any]) -> set[str]:
+    found = (inspect.signature(function).parameters.values() for function in functions)
+    return {one.name for group in found for one in group if one.kind == one.KEYWORD_ONLY}
+
+
+KEYS = {
+    "data": arguments(data.read, data.read_images, *SEQUENCES.values())
+    | {"name", "path", "target", "folder", "sequence", "normalize"},
+    "network": arguments(MLP),
+    "training": arguments(GradientDescent, GradientFlow) - {"optimizer", "reverse_only"}
+    | {"protocol", "rounds", "replay_weight", "replay_buffer"},
+    "solver": arguments(FiniteWidth, *METHODS.values()) - {"equations"} | {"method", "seed"},
+    "record": arguments(Record) - {"checkpoint"},
+}
+TUNE_KEYS = {"objective", "settings", "steps", "learning_rate", "replicas"}
+
+
+def check_keys(study: Mapping[str, Any]) -> None:
+    for section, table in study.items():
+        if section == "name":
+            if not isinstance(table, str):
+                raise ValueError(f"`name` must be text in quotes, not {table!r}")
+            continue
+        if section not in (*KEYS, "sweep", "tune"):
+            raise _misplaced(section) or unknown_name(
+                "section", section, (*KEYS, "sweep", "tune", "name")
+            )
+        if not isinstance(table, Mapping):
+            raise ValueError(f"`{section}` must be a table, written [{section}]")
+        allowed = TUNE_KEYS if section == "tune" else KEYS.get(section, set(table))
+        for key in table.keys() - allowed:
+            raise _misplaced(key) or unknown_name(f"key in [{section}]:", key, allowed)
+
+
+def _misplaced(key: str) -> ValueError | None:
+    homes = [f"[{section}]" for section, keys in KEYS.items() if key in keys]
+    return ValueError(f"The key {key!r} belongs under {' or '.join(homes)}.") if homes else None
+
+
+def dotted(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """A table of settings by their full names. A short name will do where it is unique."""
+    full, found = [f"{section}.{key}" for section, keys in KEYS.items() for key in keys], {}
+    for name, value in _leaves(table):
+        matches = sorted(known for known in full if name in (known, known.split(".")[1]))
+        if len(matches) > 1:
+            raise ValueError(f"In {where}, {name!r} may mean {' or '.join(matches)}: write which")
+        if not matches:
+            raise unknown_name(f"setting in {where}:", name, full)
+        if matches[0] in found:
+            raise ValueError(f"{where} has {matches[0]} twice")
+        found[matches[0]] = value
+    return found
+
+
+def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, Mapping) and not prefix and name in KEYS:
+            yield from _leaves(value, f"{name}.")
+        else:
+            yield prefix + name, value
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    copy = {section: dict(table) for section, table in settings.items()}
+    for name, value in changes.items():
+        section, key = name.split(".")
+        copy[section][key] = value
+    return copy

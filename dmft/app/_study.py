@@ -1,0 +1,97 @@
+"""A study: settings, and the grid of points that its sweep makes of them."""
+
+import dataclasses
+import itertools
+import json
+import os
+import pathlib
+import tomllib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..data._tables import decode
+from ._build import Builder
+from ._schema import KEYS, Settings, changed, check_keys, dotted
+
+Source = str | os.PathLike | Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """Paths in `settings` are relative to `folder`."""
+
+    name: str
+    settings: Settings
+    sweep: dict[str, list[Any]]
+    tune: dict[str, Any] = dataclasses.field(default_factory=dict)
+    folder: pathlib.Path = pathlib.Path()
+
+    @property
+    def points(self) -> list[dict[str, Any]]:
+        """Each point's swept values. The last key changes fastest."""
+        grid = itertools.product(*self.sweep.values())
+        return [dict(zip(self.sweep, values, strict=True)) for values in grid]
+
+    @property
+    def axes(self) -> list[str]:
+        """The swept keys' short names, where those are free."""
+        short = [name.split(".")[1] for name in self.sweep]
+        taken = {"task", "phase", "time", "steps", "loss", "name", "target", "test", "path"}
+        return [
+            own if short.count(own) == 1 and own not in taken else name.replace(".", "_")
+            for own, name in zip(short, self.sweep, strict=True)
+        ]
+
+    def at(self, point: Mapping[str, Any]) -> Settings:
+        return changed(self.settings, point)
+
+    def builder(self) -> Builder:
+        return Builder(self.folder, set(self.sweep))
+
+
+def read_study(source: Source) -> Study:
+    if isinstance(source, Mapping):
+        return _parse(source, "study", pathlib.Path())
+    path = pathlib.Path(source)
+    try:
+        text = decode(path, path.read_bytes(), None).replace("\r\n", "\n").replace("\r", "\n")
+        return _parse(tomllib.loads(text), path.stem, path.parent)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, range) or hasattr(value, "tolist"):
+        return np.asarray(value).tolist()
+    raise ValueError(f"A study holds only numbers, text, lists and tables, not {value!r}")
+
+
+def _parse(found: Mapping[str, Any], name: str, folder: pathlib.Path) -> Study:
+    found = json.loads(json.dumps(dict(found), default=_plain))
+    check_keys(found)
+    sweep = dotted(found.get("sweep", {}), "[sweep]")
+    sweep = {key: _values(key, values) for key, values in sweep.items()}
+    settings = {section: found.get(section, {}) for section in KEYS}
+    return Study(found.get("name", name), settings, sweep, found.get("tune", {}), folder)
+
+
+def _values(key: str, values: Any) -> list[Any]:
+    if isinstance(values, dict) and values.keys() - {"log"} == {"from", "to", "points"}:
+        spaced = np.geomspace if values.get("log") else np.linspace
+        try:
+            values = [
+                float(f"{v:.6g}") for v in spaced(values["from"], values["to"], values["points"])
+            ]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"In [sweep], {key} has a bad range: {error}") from None
+    if not isinstance(values, list) or not values:
+        raise ValueError(
+            f"In [sweep], {key} must be a list or {{from, to, points, log}}, not {values!r}"
+        )
+    if any(value in values[:number] for number, value in enumerate(values)):
+        raise ValueError(f"In [sweep], {key} repeats a value")
+    return values

@@ -1,0 +1,117 @@
+"""Results as tables, JSON and CSV. Names from a user's file stay text in all three."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+Row = dict[str, Any]
+
+_SHOWN = {
+    "learning_loss": "learning loss",
+    "average_loss": "average loss",
+    "forgetting_loss": "forgetting (loss)",
+    "average_test_accuracy": "test accuracy",
+    "forgetting_test_accuracy": "forgetting (test acc.)",
+}
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that they cannot drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    table = Table(title=Text(printable(title)), box=None, header_style="bold")
+    for name in header:
+        table.add_column(Text(printable(name)), justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    # As wide as it needs: a number that is cut short is a wrong number.
+    Console(width=10_000, emoji=False, highlight=False).print(table, crop=False)
+
+
+def rows_of(results: Any, matrices: bool = False) -> list[Row]:
+    """One for each point: its swept values, its status and its metrics."""
+    axes, rows = results["status"].dims, []
+    plain = [name for name, found in results.items() if found.dims == axes]
+    extra = [name for name in results if "_matrix" in name] if matrices else []
+    for index in np.ndindex(results["status"].shape):
+        row = {axis: results[axis].values.tolist()[n] for axis, n in zip(axes, index, strict=True)}
+        rows.append(
+            row | {name: np.asarray(results[name].values[index]).tolist() for name in plain + extra}
+        )
+    return rows
+
+
+def with_error(value: float, stderr: float | None) -> str:
+    if math.isnan(value):
+        return "-"
+    if stderr is None or not stderr > 0:
+        return f"{value:.4g}"
+    digits = 1 - math.floor(math.log10(stderr))
+    return (
+        f"{value:.{max(digits, 0)}f} ± {stderr:.{max(digits, 0)}f}"
+        if digits < 7
+        else f"{value:.4g} ± {stderr:.1g}"
+    )
+
+
+def show_results(results: Any) -> None:
+    axes, shown = results["status"].dims, [name for name in _SHOWN if name in results]
+    rows = rows_of(results)
+    cells = [
+        [
+            *(f"{row[axis]:.8g}" if isinstance(row[axis], float) else row[axis] for axis in axes),
+            *(with_error(row[name], row.get(f"{name}_stderr")) for name in shown),
+            row["status"],
+        ]
+        for row in rows
+    ]
+    header = [*axes, *(_SHOWN[name] for name in shown), "status"]
+    show_table(f"{results.attrs['name']} (± standard error)", header, cells)
+    if not axes and "loss_matrix" in results:
+        loss = results["loss_matrix"]
+        pairs = zip(loss.values, results.get("loss_matrix_stderr", 0 * loss).values, strict=True)
+        cells = [[phase, *map(with_error, *pair)] for phase, pair in enumerate(pairs)]
+        show_table("Training loss", ["after phase", *results["task_name"].values], cells)
+    for row in rows:
+        if row["message"]:
+            print(f"Point {row['point']}: {row['message']}")
+
+
+def strict(value: Any) -> Any:
+    """Strict JSON has neither NaN nor infinity: they become null and "inf"."""
+    if isinstance(value, dict):
+        return {name: strict(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [strict(part) for part in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
+
+
+def as_json(results: Any) -> str:
+    tasks = results["task_name"].values.tolist() if "task_name" in results else None
+    found = dict(name=results.attrs["name"], tasks=tasks, points=rows_of(results, matrices=True))
+    return json.dumps(strict(found), indent=1, allow_nan=False)
+
+
+def as_csv(results: Any) -> str:
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return strict(value)
+        text = printable(value)  # a spreadsheet would run these as formulas
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+    rows, text = rows_of(results), io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([rows[0], *(map(cell, row.values()) for row in rows)])
+    return text.getvalue()

@@ -1,0 +1,69 @@
+"""A study's [tune] table, carried out by `dmft.tune`."""
+
+import dataclasses
+import math
+from typing import Any
+
+from ..analysis._tune import Tuning
+from ..analysis._tune import tune as minimise
+from ..problem._arrays import real, scalar, unknown_name, whole
+from ..solvers._record import Record
+from ._collect import METRICS
+from ._schema import dotted
+from ._study import Source, read_study
+
+_OBJECTIVES = {
+    f"{name}_{score}": (metric, score)
+    for score in ("loss", "test_loss")
+    for name, metric in METRICS.items()
+}
+
+
+def tune(study: Source, *, progress: bool = True) -> Tuning:
+    """Minimise the objective in a study's [tune] table, from the study's own values.
+
+    [sweep] plays no part. The result's `settings` is a dict by the settings' full names.
+    """
+    import optax
+
+    parsed = read_study(study)
+    options, build = parsed.tune, parsed.builder()
+    if not isinstance(options.get("settings"), dict) or not options["settings"]:
+        raise ValueError(
+            'The study needs a [tune] table with, for example, settings = { richness = "positive" }'
+        )
+    name = options.get("objective", "average_loss")
+    if not isinstance(name, str) or name not in _OBJECTIVES:
+        raise unknown_name("objective", name, _OBJECTIVES)
+    bounds, start = dotted(options["settings"], "[tune]"), {}
+    for key, limits in bounds.items():
+        section, own = key.split(".")
+        if own not in parsed.settings[section]:
+            raise ValueError(f"{key} is tuned, so [{section}] must give the value to start from")
+        start[key] = real(parsed.settings[section][own], key)
+        bounds[key] = None if limits in ("free", [-math.inf, math.inf]) else limits
+
+    def problem(values: dict[str, Any]) -> Any:
+        job = build(parsed.at(values))
+        return job.network, job.tasks, job.training
+
+    job, (metric, score) = build(parsed.settings), _OBJECTIVES[name]
+    solver: Any = job.solver
+    if not solver._exact:
+        solver = dataclasses.replace(solver, replicas=options.get("replicas", 2))
+    steps, optimizer = whole(options.get("steps", 40), "steps"), None
+    if "learning_rate" in options:
+        rate = float(scalar(options["learning_rate"], "learning_rate"))
+        optimizer = optax.adam(optax.cosine_decay_schedule(rate, steps))
+    return minimise(
+        lambda solution: metric(solution, score),
+        problem,
+        start,
+        bounds=bounds,
+        steps=steps,
+        optimizer=optimizer,
+        solver=solver,
+        record=Record(per_phase=1),
+        progress=progress,
+        key=job.seed,
+    )

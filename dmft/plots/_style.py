@@ -1,0 +1,57 @@
+"""The look that all figures share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+Arguments = ParamSpec("Arguments")
+
+COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7F7F7F", "#000000")
+_STYLE: Any = {
+    "font.size": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "legend.frameon": False,
+    "legend.fontsize": 9.5,
+}
+
+
+def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
+    @functools.wraps(draw)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Figure:
+        with matplotlib.rc_context(_STYLE):
+            return draw(*args, **kwargs)
+
+    return wrapper
+
+
+def color(number: int) -> str:
+    return COLORS[number % len(COLORS)]
+
+
+def literal(text: object) -> str:
+    """A user's text, which matplotlib must neither parse as mathematics nor hide from a legend."""
+    shown = "".join(c if c.isprintable() else " " for c in str(text)).replace("$", r"\$")
+    return f" {shown}" if shown.startswith("_") else shown
+
+
+def panels(
+    rows: int, columns: int, title: str, size: tuple[float, float] = (4.6, 3.7)
+) -> tuple[Figure, Any]:
+    width = max(size[0] * columns, 0.09 * len(title))
+    figure = Figure(figsize=(width, size[1] * rows + 0.3), layout="constrained")
+    figure.suptitle(literal(title), fontsize=11, fontweight="bold")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def reach(stderr: Any, replicas: Any) -> np.ndarray:
+    """The half-width of a 95% interval; 0 where there is no error bar."""
+    from scipy.special import stdtrit
+
+    factor = stdtrit(np.maximum(np.nan_to_num(np.asarray(replicas, float)) - 1, 1), 0.975)
+    return np.nan_to_num(factor * np.asarray(0 if stderr is None else stderr, float))

@@ -1,0 +1,211 @@
+import copy
+import csv
+import errno
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import xarray
+from cases import approx
+
+import dmft
+from dmft.app import main
+from dmft.theories import similarity
+
+STUDY = dict(
+    name="=cmd|[red]$x_{$",
+    data=dict(sequence="similar", similarity=0.5),
+    network=dict(activation="linear"),
+    training=dict(learning_rate=0.02, steps=1500),
+    solver=dict(method="exact"),
+    record=dict(per_phase=4),
+    sweep=dict(similarity=[0.2, 0.5], network=dict(richness=[0.5, 1.0, 3000.0])),
+)
+TEXT = """
+[data]
+sequence = "similar"
+similarity = 0.3
+[network]
+activation = "linear"
+[training]
+learning_rate = 0.1
+steps = 100
+[solver]
+method = "exact"
+[sweep]
+richness = { from = 0.1, to = 1, points = 30, log = true }
+[tune]
+objective = "average_loss"
+steps = 10
+settings = { similarity = [0, 1] }
+"""
+
+
+def changed(**sections):
+    study = copy.deepcopy(STUDY)
+    for section, table in sections.items():
+        study[section] = study.get(section, {}) | table
+    return study
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    return folder, dmft.studies.run(STUDY, folder)
+
+
+def test_a_sweep_gives_the_closed_form_and_marks_what_diverged(done):
+    folder, results = done
+    assert results["status"].values.tolist() == [["success", "success", "diverged"]] * 2
+    assert "Lower `learning_rate`" in results["message"].values[0, 2]
+    expected = similarity.forgetting(similarity=np.array([[0.2], [0.5]]), richness=[0.5, 1.0])
+    np.testing.assert_allclose(results["forgetting_loss"][:, :2], expected, rtol=0.02)
+    assert results["learning_loss"][:, 2].isnull().all()
+    xarray.testing.assert_identical(xarray.load_dataset(folder / "results.nc"), results)
+    assert dmft.studies.solution(folder, 4).settings["network"]["richness"] == 1
+
+
+def test_show_keeps_names_as_text(done, capsys):
+    folder, results = done
+    main(["show", str(folder)])
+    assert STUDY["name"] in capsys.readouterr().out
+    main(["show", str(folder), "--json"])
+    points = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["points"]
+    assert points[1]["forgetting_loss"] == results["forgetting_loss"][0, 1]
+    assert points[2]["forgetting_loss"] is None
+    main(["show", str(folder), "--csv"])
+    rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert float(rows[4]["average_loss"]) == results["average_loss"][1, 1]
+
+
+def test_plot_draws_the_sweep(done):
+    main(["plot", str(done[0]), "--format", "svg"])
+    drawn = {path.stem for path in (done[0] / "figures").iterdir()}
+    assert drawn == {"loss_curves", "accuracy_matrix", "sweep", "front", "phase_diagram"}
+
+
+def test_a_changed_study_is_refused_and_the_results_are_kept(done):
+    folder, results = done
+    with pytest.raises(ValueError, match=r"training\.steps was 1500 and is 10\."):
+        dmft.studies.run(changed(training=dict(steps=10)), folder)
+    xarray.testing.assert_identical(dmft.studies.load(folder), results)
+
+
+def test_a_full_disk_a_damaged_point_and_shards_all_end_with_the_same_numbers(
+    done, tmp_path, monkeypatch
+):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    first = dmft.studies.run(STUDY, tmp_path, shard=(1, 2))
+    assert (first["status"] == "pending").sum() == 3
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "fsync", full)
+        dmft.studies.run(STUDY, tmp_path)
+    assert len(list((tmp_path / "points").iterdir())) == 3
+    (tmp_path / "points" / "00001.nc").write_bytes(b"damaged")
+    kept = (tmp_path / "points" / "00003.nc").stat().st_mtime_ns
+    xarray.testing.assert_identical(dmft.studies.run(STUDY, tmp_path), done[1])
+    assert (tmp_path / "points" / "00003.nc").stat().st_mtime_ns == kept
+
+
+@pytest.mark.slow
+def test_after_a_kill_the_same_command_resumes_and_reuses_its_compilation(tmp_path):
+    (tmp_path / "s.toml").write_text(TEXT)
+    command = [
+        sys.executable,
+        "-c",
+        "import dmft.app as a; a.main()",
+        "run",
+        "s.toml",
+        "--out",
+        "o",
+    ]
+    env = os.environ | dict(XDG_CACHE_HOME=str(tmp_path), JAX_LOG_COMPILES="1")
+    env.pop("JAX_COMPILATION_CACHE_DIR", None)
+    for count, stop in ((2, signal.SIGKILL), (5, signal.SIGINT)):
+        with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.DEVNULL) as process:
+            while len(list(tmp_path.glob("o/points/*.nc"))) < count and process.poll() is None:
+                time.sleep(0.01)
+            process.send_signal(stop)
+        assert process.returncode != 0
+    last = subprocess.run(
+        command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True
+    )
+    assert "Resuming" in last.stderr
+    assert last.stderr.count("Compiling jit(_solve)") == 1
+    assert "cache hit for 'jit__solve'" in last.stderr
+    whole = dmft.studies.run(tmp_path / "s.toml")
+    xarray.testing.assert_identical(dmft.studies.load(tmp_path / "o"), whole)
+
+
+@pytest.mark.slow
+def test_the_template_runs_as_it_is(tmp_path, capsys):
+    main(["init"])
+    (tmp_path / "s.toml").write_text(capsys.readouterr().out, "utf-8-sig", newline="\r\n")
+    main(["run", str(tmp_path / "s.toml"), "--dry-run"])
+    assert capsys.readouterr().out.count(" MB") == 6
+    assert not (tmp_path / "s-results").exists()
+    main(["run", str(tmp_path / "s.toml")])
+    accuracy = dmft.studies.load(tmp_path / "s-results")["average_test_accuracy"]
+    assert 0.5 < accuracy.sel(width=np.inf).min() < 1
+
+
+def test_a_users_table_with_awkward_names(tmp_path, capsys):
+    table = "who,a,b,y\n=1+1,1,0,x\n=1+1,0,1,z\n$a^$,1,1,z\n$a^$,1,-1,x\n"
+    (tmp_path / "=t.csv").write_text(table)
+    study = dict(
+        data=dict(target="y", task="who"),
+        network=dict(richness=0),
+        training=dict(learning_rate=0.5, steps=5, protocol="replay", replay_buffer=1),
+        solver=dict(method="exact"),
+        record=dict(kernels=True),
+        sweep=dict(path=["=t.csv"]),
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        results = dmft.studies.run(study, "out")
+        assert results["task_name"].values.tolist() == ["=1+1", "$a^$"]
+        main(["show", "out", "--csv"])
+        assert capsys.readouterr().out.splitlines()[1].startswith("'=t.csv,")
+        main(["plot", "out"])
+        assert "kernels.png" in capsys.readouterr().out
+        (tmp_path / "=t.csv").write_text(table.replace("-1", "-2"))
+        with pytest.raises(ValueError, match="the data's values"):
+            dmft.studies.run(study, "out")
+
+
+@pytest.mark.slow
+def test_tune_from_a_file(tmp_path, capsys):
+    (tmp_path / "s.toml").write_text(TEXT.replace("= 0.3", "= 0.7"))
+    main(["tune", str(tmp_path / "s.toml"), "--json"])
+    found = json.loads(capsys.readouterr().out)
+    assert found["settings"]["data.similarity"] > 0.8  # tasks that are alike do not interfere
+    gain = found["initial_score"]["value"] - found["score"]["value"]
+    assert found["improvement"]["value"] == approx(gain, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        (dict(network=dict(richnes=1)), r"key in \[network\]: 'richnes'. Did you mean 'richness'"),
+        (dict(netwrok={}), "Did you mean 'network'"),
+        (dict(network=dict(steps=1)), r"belongs under \[training\]"),
+        (dict(sweep={"solver.widht": [1]}), r"Did you mean 'solver\.width'"),
+        (dict(sweep=dict(seed=[1])), r"may mean data\.seed or solver\.seed"),
+        (dict(sweep=dict(depth=[1, 0])), r"`depth` must be at least 1.*depth = 0"),
+        (dict(sweep=dict(depth=2)), "must be a list"),
+        (dict(data=dict(angle=3)), "`angle` has no effect"),
+        (dict(training=dict(learning_rate="fast")), r"In \[training\]: `learning_rate` must be"),
+    ],
+)
+def test_a_mistake_is_found_before_anything_runs(tmp_path, sections, message):
+    with pytest.raises(ValueError, match=message):
+        dmft.studies.run(changed(**sections), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
