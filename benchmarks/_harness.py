@@ -1,6 +1,7 @@
 """Timing, peak memory, and the problems that the benchmarks share."""
 
 import dataclasses
+import functools
 import multiprocessing
 import resource
 import statistics
@@ -48,10 +49,32 @@ def timed(run: Callable[[int], Any], repeats: int) -> Timing:
         seconds.append(time.perf_counter() - start)
     warm = statistics.median(seconds[1:])
     spread = (max(seconds[1:]) - min(seconds[1:])) / 2
-    return Timing(seconds[0] - warm, warm, spread, peak_megabytes(), results)
+    return Timing(seconds[0] - warm, warm, spread, _peak_megabytes(), results)
 
 
-def peak_megabytes() -> float:
+def once(run: Callable[[], Any]) -> Timing:
+    """For a long run: `warm` is then its whole time, compiling included."""
+    start = time.perf_counter()
+    result = jax.tree.map(np.asarray, run())
+    return Timing(0, time.perf_counter() - start, 0, _peak_megabytes(), [result])
+
+
+def in_turns(runs: dict[str, Callable[[int], Any]], repeats: int) -> dict[str, list[tuple]]:
+    """Warm (seconds, result) pairs. The runs take turns, so a busy machine slows all alike."""
+    found: dict[str, list[tuple]] = {name: [] for name in runs}
+    for key in range(repeats + 1):
+        for name, run in runs.items():
+            timing = once(functools.partial(run, key))
+            found[name].append((timing.warm, timing.results[0]))
+    return {name: pairs[1:] for name, pairs in found.items()}
+
+
+def quartiles(values: Any) -> str:
+    low, middle, high = np.quantile(values, [0.25, 0.5, 0.75])
+    return f"{middle:.3g} ({low:.3g}-{high:.3g})"
+
+
+def _peak_megabytes() -> float:
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     with open("/proc/self/status") as status:  # getrusage would count the parent's peak too
@@ -68,7 +91,7 @@ def show(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> N
     table = Table(*columns, title=title)
     for row in rows:
         table.add_row(*row)
-    Console(width=110).print(table)
+    Console(width=120).print(table)
 
 
 def rms_error(results: Sequence[np.ndarray], truth: np.ndarray) -> tuple[float, float]:

@@ -15,6 +15,7 @@ from ._harness import (
     PAPER_TRAINING,
     Timing,
     isolated,
+    once,
     paper_arrays,
     random_tasks,
     rms_error,
@@ -68,21 +69,21 @@ def race() -> None:
 
 def measure_paper(arrays: list) -> Timing:
     setting = dmft.MLP(depth=3), [dmft.Task(x, y) for x, y in arrays], PAPER_TRAINING
-    return timed(functools.partial(run, setting, dmft.Causal(samples=2048, replicas=4)), 1)
+    return once(functools.partial(run, setting, dmft.Causal(samples=2048, replicas=4), 0))
 
 
 def paper() -> None:
     timing = isolated(measure_paper, paper_arrays())
     found = timing.results[-1]
     error = np.sqrt(np.var(found["outputs"], axis=0, ddof=1).mean() / 4)
-    row = [*timing.cells, f"{found['rank'].max(axis=0)}", f"{error:.3f}"]
+    row = [f"{timing.warm:.0f}", timing.cells[2], f"{found['rank'].max(axis=0)}", f"{error:.3f}"]
     title = "3 ReLU layers on the paper's setting, 4 × 2,048 samples"
-    show(title, [*COLUMNS, "ranks", "standard error"], [row])
+    show(title, ["seconds, with compiling", "peak (MB)", "ranks", "standard error"], [row])
 
 
 def growth() -> None:
     rows = []
-    for depth, samples in ((3, 2048), (6, 2048), (12, 2048), (3, 4096), (3, 8192), (3, 16384)):
+    for depth, samples in ((3, 2048), (5, 2048), (9, 2048), (3, 8192), (3, 32768)):
         solver = dmft.Causal(samples=samples, replicas=2, rank=128)
         timing = timed(functools.partial(run, problem(depth), solver), 3)
         unit = 1e6 * timing.warm / (2 * samples * (depth - 1))
@@ -92,7 +93,7 @@ def growth() -> None:
 
     rows = []
     for activation in ("tanh", "relu"):
-        for examples, steps in ((5, 50), (5, 500), (20, 50), (20, 500), (80, 50)):
+        for examples, steps in ((5, 50), (5, 500), (20, 50), (80, 50)):
             setting = problem(3, activation, examples, steps)
             timing = timed(functools.partial(run, setting, dmft.Causal(replicas=1)), 1)
             rank = max(result["rank"].max() for result in timing.results)

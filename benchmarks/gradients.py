@@ -11,7 +11,17 @@ import numpy as np
 
 import dmft
 
-from ._harness import COLUMNS, ENDS, Timing, isolated, paper_arrays, random_tasks, show, timed
+from ._harness import (
+    ENDS,
+    Timing,
+    in_turns,
+    isolated,
+    once,
+    paper_arrays,
+    quartiles,
+    random_tasks,
+    show,
+)
 
 
 def descent(tasks: list, solver: Any, rates: jax.Array, key: Any, **network: Any) -> jax.Array:
@@ -51,33 +61,39 @@ def cost() -> None:
     rows = []
     for name, (kind, tasks, solver, setting, depth) in cases.items():
         loss = functools.partial(kind, tasks, solver, activation="tanh", depth=depth)
+        functions = dict(forward=jax.jit(loss), backward=jax.jit(jax.value_and_grad(loss)))
+        runs = {
+            k: lambda key, f=f, s=setting: f(s, jax.random.key(key)) for k, f in functions.items()
+        }
         forward, backward = (
-            timed(lambda key, f=f, s=setting: f(s, jax.random.key(key)), 3)
-            for f in (jax.jit(loss), jax.jit(jax.value_and_grad(loss)))
+            np.array([t for t, _ in pairs]) for pairs in in_turns(runs, 3).values()
         )
-        ratio = backward.warm / forward.warm
-        rows.append([name, forward.cells[1], backward.cells[1], backward.cells[0], f"{ratio:.1f}"])
-    columns = ["tanh", "forward (s)", "gradient (s)", "its compile (s)", "ratio"]
+        rows.append([name, *map(quartiles, (forward, backward, backward / forward))])
+    columns = ["tanh", "forward (s)", "gradient (s)", "ratio"]
     show("The gradient in the whole schedule, or in a flow's durations", columns, rows)
 
 
 def measure_schedule(arrays: list, activation: str) -> Timing:
     tasks = [dmft.Task(x, y) for x, y in arrays]
     loss = functools.partial(descent, tasks, dmft.Causal(), activation=activation)
-    return timed(lambda key: jax.grad(loss)(jnp.full(2000, 0.25), key), 1)
+    return once(lambda: jax.grad(loss)(jnp.full(2000, 0.25), 0))
 
 
 def memory() -> None:
     arrays, rows = paper_arrays(), []
     tasks, solver = [dmft.Task(x, y) for x, y in arrays], dmft.Causal(samples=4096, replicas=1)
     gradient = jax.jit(jax.grad(functools.partial(descent, tasks, solver, activation="tanh")))
-    for steps in (500, 2000, 8000, 32000):
+    for steps in (500, 2000, 32000):
         compiled = gradient.lower(jnp.full(steps, 0.25), jax.random.key(0)).compile()
         size = compiled.memory_analysis().temp_size_in_bytes / 1e6
         rows.append([f"{steps:,}", f"{size:.0f}", f"{size / steps**0.5:.2f}"])
     show("Reverse mode's buffers, 4,096 samples", ["steps", "MB", "MB / √steps"], rows)
-    rows = [[name, *isolated(measure_schedule, arrays, name).cells] for name in ("relu", "tanh")]
-    show("A 2,000-step schedule with the default Causal()", ["activation", *COLUMNS], rows)
+    found = isolated(measure_schedule, arrays, "relu")
+    show(
+        "A 2,000-step schedule with ReLU and the default Causal()",
+        ["seconds", "peak (MB)"],
+        [[f"{found.warm:.0f}", found.cells[2]]],
+    )
 
 
 def bias() -> None:

@@ -1,20 +1,16 @@
 """Permuted MNIST at a realistic size, and how the cost grows with examples, steps and samples."""
 
-import time
-
 import dmft
 
-from ._harness import ENDS, Timing, isolated, peak_megabytes, show, timed
+from ._harness import ENDS, Timing, isolated, once, show, timed
 
 
 def measure_mnist() -> Timing:
     mnist = dmft.data.load("mnist", normalize=True)
     tasks = dmft.data.permuted(mnist, num_tasks=5, per_class=1000, test_per_class=200)
     training = dmft.GradientDescent(learning_rate=2, epochs=5, batch_size=128, loss="cross_entropy")
-    start = time.perf_counter()
-    solution = dmft.solve(dmft.MLP(), tasks, training, dmft.Causal(replicas=4), record=ENDS)
-    found = dmft.analysis.average(solution, "test_accuracy")
-    return Timing(0, time.perf_counter() - start, 0, peak_megabytes(), [str(found)])
+    problem = dmft.MLP(), tasks, training, dmft.Causal(replicas=4)
+    return once(lambda: dmft.analysis.average(dmft.solve(*problem, record=ENDS), "test_accuracy"))
 
 
 def seconds(examples: int, steps: int, samples: int) -> Timing:
@@ -28,7 +24,7 @@ def seconds(examples: int, steps: int, samples: int) -> Timing:
 
 def main() -> None:
     found = isolated(measure_mnist)
-    row = [f"{found.warm:.0f}", f"{found.peak:,.0f}", found.results[0]]
+    row = [f"{found.warm:.0f}", f"{found.peak:,.0f}", str(found.results[0])]
     title = "5 tasks of 10,000 + 2,000 images, 4 × 2,048 samples"
     show(title, ["seconds, with compiling", "peak (MB)", "final test accuracy"], [row])
 

@@ -1,5 +1,7 @@
 """The two ends of a population: its first layer on every example, its biases and its readout."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -82,17 +84,24 @@ class Ends(eqx.Module):
         return InputCoupling(rows.left[:, indices], None, rows.forward(learned))
 
 
-def ends(problem: Problem, weights: Array, biases: Array, readout: Array) -> Ends:
-    """From unit-variance `weights` [input, sample], `biases` [layer, sample] and `readout`."""
+def ends(
+    problem: Problem, times_weights: Callable[[Array | None], Array], biases: Array, readout: Array
+) -> Ends:
+    """From unit-variance weights, `biases` [layer, sample] and `readout`.
+
+    `times_weights(x)` is x W, and `times_weights(None)` is W [input, sample] itself.
+    """
     network = problem.network
     examples, inputs = problem.x.shape
     x, carried = scaled_inputs(problem), carried_inputs(problem)
     biases = network.bias_init * biases
-    weights = jnp.concatenate([network.weight_init * weights, biases[:1]])
     kernel = None if carried is None else contract("id,jd->ij", x, carried)
-    fields = contract("id,ds->is", x, weights) if examples <= 2 * inputs else None
-    kept = weights if fields is None else None
-    return Ends(x, kernel, kept, fields, tuple(biases[1:]), network.readout_init * readout)
+    weights = fields = None
+    if examples <= 2 * inputs:
+        fields = times_weights(network.weight_init * x[:, :-1]) + x[:, -1:] * biases[0]
+    else:
+        weights = jnp.concatenate([network.weight_init * times_weights(None), biases[:1]])
+    return Ends(x, kernel, weights, fields, tuple(biases[1:]), network.readout_init * readout)
 
 
 def draw_ends(
@@ -107,14 +116,21 @@ def draw_ends(
     even = even_normal(even_key, outputs + 1 + len(directions), samples)
     readout, bias, along = jnp.split(even, [outputs, outputs + 1])
     inputs = problem.x.shape[1]
-    if len(directions) < inputs:
+
+    def times_weights(x: Array | None) -> Array:
+        overlap = directions.T if x is None else contract("id,kd->ik", x, directions)
+        fields = contract("ik,ks->is", overlap, along)
+        if len(directions) == inputs:
+            return fields
         plain = normal(weight_key, inputs, samples)
-        along -= contract("kd,ds->ks", directions, plain)
-        weights = plain + contract("kd,ks->ds", directions, along)
-    else:
-        weights = contract("kd,ks->ds", directions, along)
+        if x is None:
+            inside = contract("ik,ks->is", overlap, contract("kd,ds->ks", directions, plain))
+            return fields + plain - inside
+        rest = x - contract("ik,kd->id", overlap, directions)
+        return fields + contract("id,ds->is", rest, plain)
+
     biases = jnp.concatenate([bias, normal(bias_key, problem.network.depth - 1, samples)])
     readout = jnp.concatenate(
         [readout, normal(readout_key, problem.num_outputs - outputs, samples)]
     )
-    return ends(problem, weights, biases, readout)
+    return ends(problem, times_weights, biases, readout)

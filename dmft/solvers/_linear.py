@@ -123,5 +123,10 @@ def linear_population(problem: Problem, rank: int) -> LinearPopulation:
     used = inputs + depth + problem.num_outputs
     normals = size**0.5 * jnp.eye(used, size, size - used)
     weights, biases, readout = jnp.split(normals, [inputs, inputs + depth])
-    first = ends(problem, weights, biases, readout)
+    first = ends(
+        problem,
+        lambda x: weights if x is None else contract("id,ds->is", x, weights),
+        biases,
+        readout,
+    )
     return LinearPopulation(problem, SaddlePoint(), first, (), rank, precision() ** 0.5 / 2)
