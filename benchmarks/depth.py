@@ -14,9 +14,11 @@ from ._harness import (
     ENDS,
     PAPER_TRAINING,
     Timing,
+    in_turns,
     isolated,
     once,
     paper_arrays,
+    quartiles,
     random_tasks,
     rms_error,
     show,
@@ -37,28 +39,39 @@ def run(setting: tuple, solver: Any, key: int) -> dict:
 
 
 def race() -> None:
-    """An ensemble's mean square error is bias² + variance / replicas, and its time is linear."""
-    truth = run(problem(), dmft.Causal(samples=16384, rank_tolerance=0.02), 1000)
+    """An ensemble's mean square error is bias² + variance / replicas, and its time is linear.
+
+    Wide networks' bias is lost in their scatter, so it is scaled from the narrowest's as 1 / width.
+    """
+    truth = run(problem(), dmft.Causal(samples=16384, replicas=24, rank_tolerance=0.02), 1000)
     truth = np.mean(truth["outputs"], axis=0)
-    solvers = {f"Causal, {n:,} samples": dmft.Causal(samples=n, replicas=16) for n in (512, 2048)}
-    for width, replicas in ((32, 512), (64, 256), (128, 128), (256, 32), (512, 16), (1024, 4)):
+    solvers = {
+        "Causal()": dmft.Causal(replicas=8),
+        "Causal(samples=4096, rank=48, rank_tolerance=0.1)": dmft.Causal(
+            samples=4096, replicas=8, rank=48, rank_tolerance=0.1
+        ),
+    }
+    for width, replicas in ((64, 256), (128, 64), (256, 32), (512, 16), (1024, 2)):
         solvers[f"width {width:,}"] = dmft.FiniteWidth(width=width, replicas=replicas)
-    rows, best = [], {}
+    found = in_turns({n: functools.partial(run, problem(), s) for n, s in solvers.items()}, 7)
+    rows, best, narrowest = [], {}, None
     for name, solver in solvers.items():
-        timing = timed(functools.partial(run, problem(), solver), 3)
-        outputs = np.concatenate([result["outputs"] for result in timing.results])
+        outputs = np.concatenate([result["outputs"] for _, result in found[name]])
         variance = np.var(outputs, axis=0, ddof=1).mean()
         bias = max(0, np.mean((outputs.mean(axis=0) - truth) ** 2) - variance / len(outputs))
-        needed = math.ceil(variance / (TARGET**2 - bias)) if bias < TARGET**2 else math.inf
-        seconds = needed * timing.warm / solver.replicas
-        rows.append(
-            [name, f"{variance**0.5:.4f}", f"{bias**0.5:.4f}", f"{needed}", f"{seconds:.3g}"]
-        )
-        kind = type(solver).__name__
-        best[kind] = min(best.get(kind, math.inf), seconds)
+        if isinstance(solver, dmft.FiniteWidth):
+            narrowest = narrowest or bias * solver.width**2
+            bias = narrowest / solver.width**2
+        row = [name, f"{variance**0.5:.4f}", f"{bias**0.5:.4f}", "never", "-"]
+        if bias < TARGET**2:
+            needed = math.ceil(variance / (TARGET**2 - bias))
+            seconds = np.array([time for time, _ in found[name]]) * needed / solver.replicas
+            row[3:] = f"{needed}", quartiles(seconds)
+            best[type(solver)] = min(best.get(type(solver), seconds), seconds, key=np.median)
+        rows.append(row)
     columns = ["solver", "scatter", "bias", "replicas needed", "warm (s)"]
     show(f"3 tanh layers, to an RMS error of {TARGET}", columns, rows)
-    print(f"Causal is {best['FiniteWidth'] / best['Causal']:.1f}× sooner.")
+    print(f"Causal is {quartiles(best[dmft.FiniteWidth] / best[dmft.Causal])} times sooner.")
 
     timing = timed(functools.partial(run, problem(), dmft.FixedPoint(replicas=1)), 2)
     error, spread = rms_error([result["outputs"] for result in timing.results], truth)

@@ -48,7 +48,7 @@ def cold(method: str, arrays: list) -> Timing:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--richness", type=float, nargs="+", default=[0.1, 1.0])
+    parser.add_argument("--richness", type=float, nargs="+", default=[0.1])
     parser.add_argument("--repeats", type=int, default=7)
     arguments, arrays = parser.parse_args(), paper_arrays()
     alone = {method: isolated(cold, method, arrays) for method in METHODS}

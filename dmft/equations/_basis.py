@@ -50,17 +50,21 @@ class Basis(eqx.Module):
             missed = jnp.mean(self.remainder(x) ** 2, axis=1)
         worst = divide(jax.lax.stop_gradient(missed.max()), size)
 
-        def extend(basis: Basis) -> tuple[Array, Array, Array]:
+        def extend() -> tuple[Array, Array, Array]:
             # Half the tolerance, so that one costly extension serves many steps.
             least = (tolerance / 2) ** 2 * size
-            new, kept, dropped = _orthonormalize(basis.remainder(basis.remainder(x)), least)
-            rows = jnp.where(kept, basis.rank + jnp.cumsum(kept) - 1, len(basis.vectors))
-            vectors = basis.vectors.at[rows].add(new, mode="drop")
-            return vectors, basis.rank + kept.sum(dtype=jnp.int32), divide(dropped, size)
+            new, kept, dropped = _orthonormalize(self.remainder(self.remainder(x)), least)
+            return new, kept, divide(dropped, size)
 
-        vectors, rank, left = jax.lax.cond(
-            worst > tolerance**2, extend, lambda basis: (basis.vectors, basis.rank, worst), self
+        # Only the new rows pass through the branch: it would copy the whole basis.
+        new, kept, left = jax.lax.cond(
+            worst > tolerance**2,
+            extend,
+            lambda: (jnp.zeros_like(x), jnp.zeros(len(x), bool), worst),
         )
+        rows = jnp.where(kept, self.rank + jnp.cumsum(kept) - 1, len(self.vectors))
+        vectors = self.vectors.at[rows].add(new, mode="drop")
+        rank = self.rank + kept.sum(dtype=jnp.int32)
         return Basis(vectors, rank, jnp.maximum(self.truncated, jnp.sqrt(jnp.maximum(left, 0))))
 
 

@@ -11,7 +11,7 @@ from ..equations._couplings import Field, InputCoupling
 from ..equations._dynamics import Parameters
 from ..problem._arrays import contract
 from ..problem._problem import Problem
-from ._sampling import SOBOL_DIMENSIONS, even_normal, normal
+from ._sampling import SOBOL_DIMENSIONS, even_normal, normal, recycled_normal
 
 Indices = Int[Array, " example"]
 
@@ -122,7 +122,7 @@ def draw_ends(
         fields = contract("ik,ks->is", overlap, along)
         if len(directions) == inputs:
             return fields
-        plain = normal(weight_key, inputs, samples)
+        plain = recycled_normal(weight_key, inputs, samples)
         if x is None:
             inside = contract("ik,ks->is", overlap, contract("kd,ds->ks", directions, plain))
             return fields + plain - inside

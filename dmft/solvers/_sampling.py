@@ -24,6 +24,22 @@ def signs(key: PRNGKeyArray, *shape: int) -> Array:
     return jnp.where(jax.random.bits(key, shape, jnp.uint8) & 1, 1.0, -1.0).astype(float)
 
 
+def recycled_normal(key: PRNGKeyArray, dimensions: int, samples: int) -> Array:
+    """Standard normals [dimension, sample], at a fraction of the cost where there are many.
+
+    Blocks of samples reuse one draw, shifted along the dimensions and under new signs. Each sample
+    is exactly Gaussian, and samples are uncorrelated.
+    """
+    blocks = min(max(dimensions // 96, 1), 8)
+    if blocks == 1:
+        return normal(key, dimensions, samples)
+    pool_key, sign_key = jax.random.split(key)
+    pool = normal(pool_key, dimensions, -(-samples // blocks))
+    rows = (np.arange(dimensions)[:, None] + 89 * np.arange(blocks)) % dimensions
+    flipped = pool[rows] * signs(sign_key, dimensions, blocks, 1)
+    return flipped.reshape(dimensions, -1)[:, :samples]
+
+
 @functools.cache
 def _direction_numbers(dimensions: int, bits: int) -> np.ndarray:
     """[bit, dimension], read off the points at which the Gray code has a single bit."""
