@@ -50,9 +50,14 @@ def _chunks(timeline: Timeline) -> tuple[_Chunk, int, int]:
     return _Chunk(*columns), longest, max(1, span // longest)
 
 
-def diverged(problem: Problem, outputs: Array) -> Array:
+def runaway(problem: Problem) -> Array:
+    """The size past which an output has diverged."""
     limit = _RUNAWAY * jnp.maximum(1, jnp.max(jnp.abs(problem.y)))
-    return code_if(~jnp.all(jnp.abs(problem.at_heads(outputs)) < limit), Code.DIVERGED)
+    return jax.lax.stop_gradient(limit if problem.scales is None else limit / problem.scales)
+
+
+def diverged(outputs: Array, limit: Array) -> Array:
+    return code_if(~jnp.all(jnp.abs(outputs) < limit), Code.DIVERGED)
 
 
 def drive(
@@ -66,28 +71,33 @@ def drive(
     known_start = problem.start is None and len(problem.x) > 4096
     first = int(known_start and not (record.kernels or record.samples))
     blank = jax.eval_shape(lambda state: model.observe(state, record), start)
-    rates = None if timeline.flow else problem.rates()
-
+    rates, limit = None if timeline.flow else problem.rates(), runaway(problem)
     stepwise = problem.minibatches is not None and model.takes_minibatches
 
     def descend(state: State, status: Status, chunk: _Chunk) -> tuple[State, Status]:
         if not stepwise:
             stage, state = model.enter(state, problem.batch(chunk.phase))
 
-        def step(carry: tuple[State, Status], index: Array) -> tuple[State, Status]:
-            assert rates is not None
-            pace = problem.pace(rates, chunk.phase, chunk.start + index)
+        # A step is short, so whatever can be is done once for the chunk.
+        assert rates is not None
+        steps = chunk.start + jnp.arange(longest)
+        paces = problem.pace(rates, jnp.full_like(steps, chunk.phase), steps)
+
+        def step(carry: tuple[State, Array], index: Array) -> tuple[State, Array]:
+            pace = jax.tree.map(lambda values: values[index], paces)
             if stepwise:
                 own, state = model.enter(carry[0], problem.minibatch(pace.phase, pace.step))
                 state, outputs = own.step(state, pace)
                 state = own.leave(state)
             else:
                 state, outputs = stage.step(carry[0], pace)
-            code = diverged(problem, outputs)
+            code = diverged(outputs, limit)
             code = jnp.where(code == Code.SUCCESS, model.failure(state), code)
-            return state, note(carry[1], code, pace.phase, pace.step)
+            return state, jnp.where(jnp.arange(longest) == index, code, carry[1])
 
-        state, status = repeat(step, (state, status), chunk.length, longest)
+        state, codes = repeat(step, (state, jnp.zeros(longest, jnp.int32)), chunk.length, longest)
+        worst = jnp.argmax(codes != Code.SUCCESS)
+        status = note(status, codes[worst], chunk.phase, steps[worst])
         return state if stepwise else stage.leave(state), status
 
     def advance(
@@ -114,7 +124,7 @@ def drive(
         if seen.code is not None:
             status = note(status, seen.code, chunk.phase, end)
             seen = dataclasses.replace(seen, code=None)
-        status = note(status, diverged(problem, seen.outputs[: problem.trained]), chunk.phase, end)
+        status = note(status, diverged(seen.outputs[: problem.trained], limit), chunk.phase, end)
         # What follows a failure must not pass for a result. Adding, unlike setting, leaves the
         # records out of reverse mode's checkpoints.
         spoiled = jnp.where(status.ok, 0, jnp.nan)

@@ -23,7 +23,7 @@ from ..problem._arrays import Scalar, frozen, root
 from ..problem._networks import MLP
 from ..problem._problem import Problem
 from ..problem._status import Code, code_if, note, success
-from ._driver import diverged
+from ._driver import diverged, runaway
 from ._inputs import Ends
 from ._iteration import Iteration, Progress, converge
 from ._kernel_machine import apply_kernel
@@ -214,12 +214,12 @@ def solve_whole_run(
         return inspect(problem, network, record, paths.outputs[time], h, g)
 
     phases, steps = map(jnp.asarray, _clocks(problem))
-    runaway = jax.vmap(functools.partial(diverged, problem))(paths.outputs[:, rows])
-    first = jnp.argmax(runaway)
+    codes = jax.vmap(diverged, (0, None))(paths.outputs[:, rows], runaway(problem))
+    first = jnp.argmax(codes)
     status = note(
         success(), code_if(progress.failed, Code.NOT_CONVERGED), phases[reached], steps[reached]
     )
-    status = note(status, runaway[first], phases[first], steps[first])
+    status = note(status, codes[first], phases[first], steps[first])
     two_time = _two_time(network, order, paths, rows) if record.two_time else None
     results = jax.vmap(observe)(jnp.asarray(timeline.steps)), two_time
     seen, two_time = jax.tree.map(lambda x: x + jnp.where(status.ok, 0, jnp.nan), results)
