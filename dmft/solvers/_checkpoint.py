@@ -14,6 +14,7 @@ from ..problem._arrays import contract, known
 from ..problem._networks import MLP
 from ..problem._problem import Problem, columns_needed
 from ..problem._tasks import Task
+from ._course import Course
 from ._inputs import carried_examples, carried_inputs
 from ._model import Run, Solver, State
 from ._record import Record
@@ -26,7 +27,8 @@ class Checkpoint(eqx.Module):
     network: MLP
     solver: Solver
     key: PRNGKeyArray
-    states: State
+    states: State | None
+    course: Course | None  # in place of states, from two-time kernels
     directions: Float[Array, "direction input"] | None
     carried: Float[Array, "carried input+1"] | None  # the examples whose fields the states hold
     scales: Float[Array, " output"] | None
@@ -48,18 +50,24 @@ def keeping(run: Run, state: State, record: Record) -> Run:
 
 
 def with_checkpoint(
-    run: Run, problem: Problem, solver: Solver, key: PRNGKeyArray, directions: Array | None
+    run: Run,
+    problem: Problem,
+    solver: Solver,
+    key: PRNGKeyArray,
+    directions: Array | None,
+    course: Course | None = None,
 ) -> Run:
     """All replicas' runs, with their states made into a Checkpoint."""
-    if run.checkpoint is None:
+    if run.checkpoint is None and course is None:
         return run
     checkpoint = Checkpoint(
         problem.network,
         solver,
         key,
         run.checkpoint,
+        course,
         directions,
-        None if directions is None else carried_inputs(problem),
+        None if directions is None or course is not None else carried_inputs(problem),
         problem.scales,
         problem.x.shape[1],
         problem.num_outputs,
@@ -127,6 +135,8 @@ def continuing(
     old = checkpoint.solver
     if solver is None:
         return old
+    if checkpoint.course is not None and type(solver) is not type(old):
+        raise ValueError("`start` was solved on two-time kernels, so only FixedPoint can go on")
     for name in ("samples", "width", "replicas", "parameterization", "base_width"):
         if getattr(solver, name, None) != getattr(old, name, None):
             raise ValueError(

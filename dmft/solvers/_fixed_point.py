@@ -20,6 +20,7 @@ from ._budget import at_once, float_bytes, population_bytes, refuse_if_too_large
 from ._causal import DEFAULT_REPLICAS, DEFAULT_SAMPLES, as_equations
 from ._checkpoint import keeping, origin, with_checkpoint
 from ._control import corrected, initial_ntk
+from ._course import course_of, past_size
 from ._driver import drive
 from ._inputs import draw_ends
 from ._iteration import Iteration
@@ -95,12 +96,13 @@ class FixedPoint(Solver):
         refuse_if_too_large(self._bytes(problem, record), 0, self._advice(problem, record))
         key = jax.random.fold_in(as_key(key), 0)
         directions = principal_directions(problem.x[: problem.trained])
-        window = whole_window(problem, draw_ends(problem, directions, self.samples, key), key)
+        ends = draw_ends(problem, directions, self.samples, key)
+        window = whole_window(problem, course_of(problem), ends, key)
         return lazy_guess(self.equations, window), window
 
     def _rule(self, problem: Problem, record: Record) -> Iteration:
         tolerance = self.tolerance or (1e-4 if problem.network.depth == 1 else 1e-3)
-        whole_run = max(1, sum(problem.steps))
+        whole_run = max(1, sum(problem.steps) + past_size(problem)[0])
         if _two_time(problem, record):
             window, longest = self.window or whole_run, whole_run
         else:
@@ -115,10 +117,10 @@ class FixedPoint(Solver):
                 "use Causal, or GradientDescent with a small learning rate"
             )
         refuse_optimizer(problem, self)
-        if _two_time(problem, record) and (record.checkpoint or problem.start is not None):
+        if _two_time(problem, record) and problem.start and problem.start.course is None:
             raise ValueError(
-                "Two-time kernels span all of training, so they cannot stop at a checkpoint: "
-                "solve all the phases at once, or use Causal"
+                "Two-time kernels span all of training, so they go on only from a `start` that "
+                "FixedPoint solved on them too"
             )
         deep = problem.network.depth > 1
         least = precision() * (200 if deep else 8)
@@ -139,7 +141,8 @@ class FixedPoint(Solver):
             whole_phases = dataclasses.replace(problem, minibatches=None)
             return 2 * population_bytes(whole_phases, record, self.samples, self.replicas, 0)
         depth, outputs = problem.network.depth, problem.num_outputs
-        points = len(problem.x) * (sum(problem.steps) + 1)
+        steps, examples = past_size(problem)
+        points = (len(problem.x) + examples) * (sum(problem.steps) + steps + 1)
         kernels = (points * (1 + outputs)) ** 2
         working = 6 * (depth - 1) * kernels + 7 * depth * points * (1 + outputs) * self.samples
         recorded = 2 * record.two_time * (self.replicas + 1) * depth * kernels
@@ -157,11 +160,14 @@ class FixedPoint(Solver):
         key, directions, earlier = origin(problem, key)
         rule = self._rule(problem, record)
 
+        course = course_of(problem) if _two_time(problem, record) else None
+        everything = problem if course is None else dataclasses.replace(problem, x=course.x)
+
         def replica(key: PRNGKeyArray, earlier: State | None) -> tuple[Run, jax.Array | None]:
-            ends = draw_ends(problem, directions, self.samples, key)
+            ends = draw_ends(everything, directions, self.samples, key)
             population = Population(problem, self.equations, ends, earlier=earlier)
-            if _two_time(problem, record):
-                window = whole_window(problem, ends, key)
+            if course is not None:
+                window = whole_window(problem, course, ends, key)
                 run = solve_whole_run(self.equations, window, rule, problem, record, timeline)
             else:
                 run, state = drive(Windowed(population, rule), problem, record, timeline)
@@ -170,9 +176,10 @@ class FixedPoint(Solver):
             return run, initial_ntk(population) if problem.network.depth == 1 else None
 
         run, ntks = over_replicas(replica, key, self.replicas, earlier)
-        run = with_checkpoint(run, problem, self, key, directions)
+        kept = course if record.checkpoint else None
+        run = with_checkpoint(run, problem, self, key, directions, kept)
         return corrected(run, ntks, problem, timeline)
 
 
 def _two_time(problem: Problem, record: Record) -> bool:
-    return problem.network.depth > 1 or record.two_time
+    return problem.network.depth > 1 or record.two_time or past_size(problem)[1] > 0

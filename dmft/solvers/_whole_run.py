@@ -1,6 +1,5 @@
 """FixedPoint on two-time kernels: all of training, on all examples, is one unknown."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -23,6 +22,7 @@ from ..problem._arrays import Scalar, frozen, root
 from ..problem._networks import MLP
 from ..problem._problem import Problem
 from ..problem._status import Code, code_if, note, success
+from ._course import Course, clocks, past_size
 from ._driver import diverged, runaway
 from ._inputs import Ends
 from ._iteration import Iteration, Progress, converge
@@ -37,28 +37,15 @@ from ._solution import TwoTime
 SMOOTHING, _BENDING = 0.05, 0.3
 
 
-def _clocks(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
-    """The phase of each time from 0 to the end, and its step in that phase."""
-    steps = [*problem.steps[:-1], problem.steps[-1] + 1]
-    return np.repeat(np.arange(len(steps)), steps), np.concatenate([np.arange(n) for n in steps])
-
-
-def whole_window(problem: Problem, ends: Ends, key: PRNGKeyArray) -> Window:
-    """It has one more time than there are steps, at which the end is seen and nothing trains."""
-    network, (phases, steps) = problem.network, _clocks(problem)
+def whole_window(problem: Problem, course: Course, ends: Ends, key: PRNGKeyArray) -> Window:
+    network = problem.network
     if network.depth > 1 and network.activation.kinked:
         size = typical_field(network, problem.x[: problem.trained])
         activation = blunted(network.activation, SMOOTHING * size, _BENDING * size)
         network = eqx.tree_at(lambda n: n.activation, network, activation)
-    (examples, outputs), times, samples = problem.y.shape, len(phases), ends.samples
-    rows = jnp.arange(problem.num_phases)[:, None], problem.members
-    paces = problem.pace(problem.rates(), jnp.asarray(phases), jnp.asarray(steps))
-    members = np.arange(times)[:, None], problem.members[phases]
-    weights = jax.vmap(problem.weights_at)(paces.phase, paces.step)
-    weights = jnp.zeros((times, examples)).at[members].add(weights)
-    decays = problem.terms.weight_decay is not None
+    (examples, outputs), times = course.batch.targets.shape, len(course.weights)
+    samples, decays = ends.samples, course.paces.terms.weight_decay is not None
     start = ends.unlearned(0, decays)
-    trained = jnp.zeros((problem.num_phases, examples), bool).at[rows].set(True)
 
     def noise(key: PRNGKeyArray) -> Noise:
         keys = jax.random.split(key, 4)
@@ -75,15 +62,15 @@ def whole_window(problem: Problem, ends: Ends, key: PRNGKeyArray) -> Window:
             network, ends.coupling(indices), (), (ends.initial(indices),), ends.readout, ends.biases
         ),
         start=start,
-        inertia=at_rest(start, problem.terms, problem.num_phases),
-        batch=problem.examples(indices, weights[0]),
-        weights=weights,
-        paces=dataclasses.replace(paces, rate=paces.rate.at[-1].set(0)),
+        inertia=at_rest(start, course.paces.terms, problem.num_phases),
+        batch=course.batch,
+        weights=course.weights,
+        paces=course.paces,
         length=jnp.int32(times),
         scale=problem.target_scale,
-        trained=trained[phases],
+        trained=course.trained,
         noise=tuple(map(noise, jax.random.split(jax.random.fold_in(key, 1), network.depth - 1))),
-        x=problem.x,
+        x=course.x,
     )
 
 
@@ -211,17 +198,18 @@ def solve_whole_run(
     def observe(time: Array) -> Any:
         h = [layer.preactivation[time, rows] for layer in paths.layers]
         g = [gradient[time, :, rows] for gradient in paths.gradients]
-        return inspect(problem, network, record, paths.outputs[time], h, g)
+        return inspect(problem, network, record, paths.outputs[time, : len(problem.x)], h, g)
 
-    phases, steps = map(jnp.asarray, _clocks(problem))
+    past = past_size(problem)[0]
+    phases, steps = (jnp.asarray(np.pad(clock, (past, 0))) for clock in clocks(problem))
     codes = jax.vmap(diverged, (0, None))(paths.outputs[:, rows], runaway(problem))
     first = jnp.argmax(codes)
     status = note(
         success(), code_if(progress.failed, Code.NOT_CONVERGED), phases[reached], steps[reached]
     )
     status = note(status, codes[first], phases[first], steps[first])
-    two_time = _two_time(network, order, paths, rows) if record.two_time else None
-    results = jax.vmap(observe)(jnp.asarray(timeline.steps)), two_time
+    two_time = _two_time(network, order, paths, rows, past) if record.two_time else None
+    results = jax.vmap(observe)(jnp.asarray(past + timeline.steps)), two_time
     seen, two_time = jax.tree.map(lambda x: x + jnp.where(status.ok, 0, jnp.nan), results)
     return Run(seen, status, progress.stats | _steps_taken(window, order), two_time)
 
@@ -237,7 +225,9 @@ def _steps_taken(window: Window, order: OrderParameters) -> dict[str, Array]:
     return dict(steps_taken=end[1].watch.taken)
 
 
-def _two_time(network: MLP, order: OrderParameters, paths: Paths, rows: slice) -> TwoTime:
+def _two_time(
+    network: MLP, order: OrderParameters, paths: Paths, rows: slice, past: int
+) -> TwoTime:
     features = [layer.features[:, rows] for layer in paths.layers]
     gradients = [gradient[:, :, rows].swapaxes(1, 2) for gradient in paths.gradients]
     times, examples, outputs = gradients[0].shape[:3]
@@ -250,8 +240,8 @@ def _two_time(network: MLP, order: OrderParameters, paths: Paths, rows: slice) -
         b = b.at[t, i, :, t, i].set(k.equal_time_response[..., rows].swapaxes(1, 2))
         forward, backward = forward.at[layer].set(a), backward.at[layer].set(b)
     return TwoTime(
-        jnp.stack([second_moment(phi, phi) for phi in features]),
-        jnp.stack([second_moment(g, g) for g in gradients]),
-        forward,
-        backward,
+        jnp.stack([second_moment(phi[past:], phi[past:]) for phi in features]),
+        jnp.stack([second_moment(g[past:], g[past:]) for g in gradients]),
+        forward[:, past:, :, past:],
+        backward[:, past:, :, :, past:],
     )

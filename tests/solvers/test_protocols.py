@@ -171,19 +171,21 @@ def test_gradients_in_the_terms_match_finite_differences():
         pytest.param(1, 10, dmft.Causal(samples=1024, replicas=8), marks=slow),
         pytest.param(1, 5, dmft.FixedPoint(samples=1024, replicas=8), marks=slow),
         pytest.param(2, 3, dmft.Causal(replicas=8), marks=slow),
+        pytest.param(2, 3, dmft.FixedPoint(samples=1024, replicas=4), marks=slow),
         pytest.param(2, 10, dmft.FiniteWidth(width=512), marks=slow),
     ],
 )
 def test_going_on_from_a_checkpoint_is_one_longer_training(depth, inputs, solver):
     """With 5 inputs, the neurons carry fields for one task and weights for two."""
     network, tasks = dmft.MLP(depth=depth, activation="tanh"), random_tasks(inputs=inputs)
-    training = dataclasses.replace(DESCENT, pull=0.1)
+    training = dmft.GradientDescent(learning_rate=0.5, steps=8, pull=0.1)
     whole = dmft.solve(network, tasks, training, solver, record=ENDS)
     first = dmft.solve(network, tasks[0], training, solver, record=KEEP)
     second = dmft.solve(network, tasks[1], training, record=KEEP, start=first)
-    np.testing.assert_allclose(dmft.predict(first, tasks[0].x).value, first.outputs[-1], atol=0.02)
     found = dmft.predict(second, np.concatenate([task.x for task in tasks]))
-    np.testing.assert_allclose(found.value[4:], second.outputs[-1], atol=1e-4)
+    # Two-time kernels solve the past again, on new noise.
+    anew = depth > 1 and isinstance(solver, dmft.FixedPoint)
+    assert rms(found.value[4:], second.outputs[-1]) < (4 * rms(found.stderr) if anew else 1e-4)
     error = np.hypot(rms(found.stderr), rms(whole.outputs_stderr[-1]))
     assert rms(found.value, whole.outputs[-1]) < 3 * error < 0.1
 

@@ -1,0 +1,102 @@
+"""All of training laid out by time and example, as two-time kernels need it.
+
+They span the whole past, so their checkpoint is the course itself: going on solves it again.
+"""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from ..problem._losses import Head, Loss, Outputs
+from ..problem._problem import Batch, Problem
+from ..problem._protocol import Pace, Terms
+
+_NO_PHASE = 2**30  # of a past step: it counts towards none of this training's phases
+_NEUTRAL = dict(momentum=0, weight_decay=0, pull=0, layer_rates=1, stop_loss=-np.inf, epoch=1)
+
+
+class Course(eqx.Module):
+    """It has one more time than there are steps, at which the end is seen and nothing trains."""
+
+    x: Float[Array, "example input"]
+    batch: Batch
+    weights: Float[Array, "time example"]
+    trained: Bool[Array, "time example"]
+    paces: Pace
+
+
+class _TwoLosses(Loss):
+    """One loss on the first examples, and another on the rest."""
+
+    losses: tuple[Loss, ...] = ()
+    count: int = eqx.field(static=True, default=0)
+
+    def __call__(self, f: Outputs, y: Outputs, head: Head) -> Array:
+        parts = zip(self.losses, (slice(self.count), slice(self.count, None)), strict=True)
+        return jnp.concatenate([loss(f[rows], y[rows], head[rows]) for loss, rows in parts])
+
+
+def clocks(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """The phase of each time from 0 to the end, and its step in that phase."""
+    steps = [*problem.steps[:-1], problem.steps[-1] + 1]
+    return np.repeat(np.arange(len(steps)), steps), np.concatenate([np.arange(n) for n in steps])
+
+
+def past_size(problem: Problem) -> tuple[int, int]:
+    """The steps and the examples of the course that this problem goes on from."""
+    past = problem.start and problem.start.course
+    return (len(past.weights) - 1, len(past.x)) if past else (0, 0)
+
+
+def course_of(problem: Problem) -> Course:
+    """The problem's own examples come first, and its own steps last."""
+    phases, steps = clocks(problem)
+    paces = problem.pace(problem.rates(), jnp.asarray(phases), jnp.asarray(steps))
+    members = np.arange(len(phases))[:, None], problem.members[phases]
+    blank = jnp.zeros((len(phases), len(problem.x)))
+    weights = blank.at[members].add(jax.vmap(problem.weights_at)(paces.phase, paces.step))
+    own = Course(
+        problem.x,
+        problem.examples(jnp.arange(len(problem.x)), weights[0]),
+        weights,
+        blank.at[members].set(1) > 0,
+        dataclasses.replace(paces, rate=paces.rate.at[-1].set(0)),
+    )
+    return own if problem.start is None else _joined(problem.start.course, own)
+
+
+def _joined(past: Course, own: Course) -> Course:
+    def both(old: Array, new: Array) -> Array:
+        before = jnp.pad(old[:-1], ((0, 0), (new.shape[1], 0)))
+        return jnp.concatenate([before, jnp.pad(new, ((0, 0), (0, old.shape[1])))])
+
+    terms: dict[str, Any] = {}
+    for name, neutral in _NEUTRAL.items():
+        old, new = getattr(past.paces.terms, name), getattr(own.paces.terms, name)
+        if old is not None or new is not None:
+            shape = (new if old is None else old).shape[1:]
+            old = jnp.full((len(past.weights), *shape), neutral, float) if old is None else old
+            new = jnp.full((len(own.weights), *shape), neutral, float) if new is None else new
+            new = new.at[0].set(0) if name == "momentum" else new  # it starts at rest
+            terms[name] = jnp.concatenate([old[:-1], new])
+    paces = Pace(
+        jnp.concatenate([jnp.full_like(past.paces.phase[:-1], _NO_PHASE), own.paces.phase]),
+        jnp.concatenate([past.paces.step[:-1], own.paces.step]),
+        jnp.concatenate([past.paces.rate[:-1], own.paces.rate]),
+        Terms(**terms),
+    )
+    x, weights = jnp.concatenate([own.x, past.x]), both(past.weights, own.weights)
+    batch = Batch(
+        jnp.arange(len(x)),
+        weights[0],
+        jnp.concatenate([own.batch.targets, past.batch.targets]),
+        jnp.concatenate([own.batch.heads, past.batch.heads]),
+        _TwoLosses("joined", None, (own.batch.loss, past.batch.loss), len(own.x)),
+        own.batch.scales,
+    )
+    return Course(x, batch, weights, both(past.trained, own.trained), paces)
