@@ -11,7 +11,7 @@ from .analysis._tune import tune
 from .equations._lazy import lazy_kernels
 from .equations._order_parameters import OrderParameters
 from .equations._saddle_point import SaddlePoint
-from .problem._networks import MLP
+from .problem._networks import CNN, MLP, ResNet
 from .problem._status import SolveError
 from .problem._tasks import Task
 from .problem._training import GradientDescent, GradientFlow
@@ -28,6 +28,7 @@ from .solvers._solve import solve
 __version__ = "0.1.0"
 
 __all__ = [
+    "CNN",
     "MLP",
     "Causal",
     "Estimate",
@@ -38,6 +39,7 @@ __all__ = [
     "GradientFlow",
     "OrderParameters",
     "Record",
+    "ResNet",
     "SaddlePoint",
     "Solution",
     "SolveError",

@@ -1,37 +1,46 @@
 """What the experiments share: their command line, their data and the look of their figures."""
 
 import argparse
-import csv
+import functools
 import pathlib
 from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
+import pandas
 from matplotlib.figure import Figure
 
 import dmft
 
-BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "0.45"
+BLUE, ORANGE, GREEN, GREY = "#0072B2", "#D55E00", "#009E73", "0.45"
 
 
 def arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--quick", action="store_true", help="a small size, on the bundled digits")
+    parser.add_argument(
+        "--size",
+        choices=("quick", "standard", "full"),
+        default="standard",
+        help="quick is a check on the bundled digits, and full is the paper's size, for a GPU",
+    )
+    parser.add_argument("--reuse", action="store_true", help="read any table that is there already")
     parser.add_argument(
         "--out", type=pathlib.Path, default=pathlib.Path(__file__).parent / "results"
     )
     found = parser.parse_args()
+    found.quick = found.size == "quick"
+    found.out = found.out if found.size == "standard" else found.out / found.size
     found.out.mkdir(parents=True, exist_ok=True)
-    found.prefix = "quick_" if found.quick else ""
     return found
 
 
+@functools.cache
 def images(quick: bool, *, normalize: bool = False) -> dmft.Task:
     return dmft.data.load("digits" if quick else "mnist", normalize=normalize)
 
 
-def figure(panels: int) -> tuple[Figure, Any]:
+def figure(panels: int, rows: int = 1) -> tuple[Figure, Any]:
     matplotlib.rcParams.update(
         {
             "axes.spines.top": False,
@@ -40,8 +49,8 @@ def figure(panels: int) -> tuple[Figure, Any]:
             "legend.frameon": False,
         }
     )
-    made = Figure(figsize=(4.6 * panels, 3.7), layout="constrained")
-    return made, made.subplots(1, panels)
+    made = Figure(figsize=(4.4 * panels, 3.5 * rows), layout="constrained")
+    return made, made.subplots(rows, panels)
 
 
 def bars(estimates: Sequence[dmft.Estimate]) -> tuple[np.ndarray, np.ndarray]:
@@ -50,12 +59,13 @@ def bars(estimates: Sequence[dmft.Estimate]) -> tuple[np.ndarray, np.ndarray]:
     return values, np.array([estimate.interval()[1] for estimate in estimates]) - values
 
 
-def save(options: argparse.Namespace, name: str, made: Figure, rows: list[dict[str, Any]]) -> None:
-    path = options.out / f"{options.prefix}{name}.png"
-    made.savefig(path, dpi=110)
-    with path.with_suffix(".csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        for row in rows:
-            writer.writerow({k: v if isinstance(v, str) else f"{v:.5g}" for k, v in row.items()})
-    print(f"Figure and table: {path} and .csv")
+def write(options: argparse.Namespace, name: str, rows: Any) -> None:
+    frame = pandas.DataFrame(rows).map(lambda cell: cell if isinstance(cell, str) else float(cell))
+    frame.to_csv(options.out / f"{name}.csv", index=False, float_format="%.5g", lineterminator="\n")
+
+
+def save(options: argparse.Namespace, name: str, made: Figure, rows: Any = None) -> None:
+    made.savefig(options.out / f"{name}.png", dpi=90)
+    if rows is not None:
+        write(options, name, rows)
+    print(f"Figure: {options.out / name}.png")

@@ -3,10 +3,11 @@
 import time
 
 import numpy as np
-from _common import BLUE, ORANGE, arguments, bars, figure, images, save
 
 import dmft
 from dmft.analysis import average
+
+from ._common import BLUE, ORANGE, arguments, bars, figure, images, save
 
 options = arguments(__doc__)
 steps, points, updates = (50, 5, 3) if options.quick else (1000, 41, 20)

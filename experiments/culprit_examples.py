@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from _common import BLUE, GREY, ORANGE, arguments, bars, figure, images, save
 
 import dmft
 from dmft.analysis import forgetting
+
+from ._common import BLUE, GREY, ORANGE, arguments, bars, figure, images, save
 
 options = arguments(__doc__)
 per_class, steps, removed, trials = (1, 10, 2, 2) if options.quick else (4, 100, 8, 20)

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from _common import BLUE, GREY, ORANGE, arguments, bars, figure, images, save
 
 import dmft
 from dmft.analysis import average
+
+from ._common import BLUE, GREY, ORANGE, arguments, bars, figure, images, save
 
 BUDGET = 0.05  # the old task's mean weight while the new one trains at weight 1
 HIGHEST_RATE = 4.0

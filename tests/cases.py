@@ -70,3 +70,24 @@ def assert_agree(a, b, name="outputs"):
     error = np.hypot(rms(first.stderr), rms(second.stderr))
     assert error < 0.03 * rms(first.value), "the error bars are too wide to show anything"
     assert rms(first.value, second.value) < 3 * error
+
+
+# One shape for each solver, so that the tests that share these compile once.
+SOLVERS = dict(
+    Causal=dmft.Causal(samples=512, replicas=8),
+    FixedPoint=dmft.FixedPoint(samples=512, replicas=8),
+    FiniteWidth=dmft.FiniteWidth(width=1024, replicas=16),
+    Exact=dmft.Exact(),
+)
+
+
+def run_with(name, tasks, training=DESCENT, *, richness=1.0, record=ENDS, **network):
+    """For `Exact` the network is lazy."""
+    network = dmft.MLP(richness=richness * (name != "Exact"), **network)
+    return dmft.solve(network, tasks, training, SOLVERS[name], record=record)
+
+
+def assert_close(a, b, first, second):
+    """`first` and `second` are the same outputs of the solutions a and b."""
+    error = np.hypot(rms(a.outputs_stderr), rms(b.outputs_stderr))
+    assert rms(first, second) < 3 * error + 1e-4 < 0.1 * rms(first)

@@ -1,12 +1,11 @@
 """The experiments at their quick size, and the code in the README and the docs."""
 
-import csv
-import math
 import pathlib
 import re
-import subprocess
-import sys
+import runpy
 
+import jupytext
+import pandas
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -14,14 +13,27 @@ PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", sorted(ROOT.glob("experiments/[!_]*.py")), ids=lambda p: p.stem)
-def test_an_experiment_writes_its_figure_and_table(script, tmp_path):
-    subprocess.run([sys.executable, script, "--quick", "--out", tmp_path], check=True)
-    assert (tmp_path / f"quick_{script.stem}.png").stat().st_size > 0
-    with (tmp_path / f"quick_{script.stem}.csv").open() as file:
-        _, *rows = csv.reader(file)
-    assert rows
-    assert not any(math.isnan(float(cell)) for row in rows for cell in row)
+@pytest.mark.parametrize(
+    "script", sorted(ROOT.glob("experiments/**/[!_]*.py")), ids=lambda p: p.stem
+)
+def test_an_experiment_writes_its_figure_and_table(script, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setattr("sys.argv", [script.name, "--size", "quick", "--out", str(tmp_path)])
+    runpy.run_module(".".join(script.relative_to(ROOT).with_suffix("").parts), run_name="__main__")
+    assert (tmp_path / "quick" / f"{script.stem}.png").stat().st_size > 0
+    tables = [pandas.read_csv(path) for path in tmp_path.glob("quick/*.csv")]
+    assert tables
+    assert all(len(table) and table.notna().all(axis=None) for table in tables)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.py")), ids=lambda p: p.stem)
+def test_a_notebook_runs(path, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    cells = [cell.source for cell in jupytext.read(path).cells if cell.cell_type == "code"]
+    assert len(cells) > 2
+    exec("\n".join(cells), {})
+    assert not re.search(r"\bnan\b|FAILED", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

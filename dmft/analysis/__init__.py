@@ -1,6 +1,8 @@
 """What is read from a Solution: forgetting, convergence in width, alignment and tuning."""
 
+from ._capacity import Geometry, layer_capacity, manifold_capacity, simulated_capacity
 from ._compare import Comparison
+from ._coordinates import CoordinateCheck, coordinate_check
 from ._features import alignment, feature_change, feature_evolution
 from ._gradient import Gradient
 from ._metrics import average, forgetting, forgetting_rate, learning
@@ -9,15 +11,21 @@ from ._tune import Tuning
 
 __all__ = [
     "Comparison",
+    "CoordinateCheck",
+    "Geometry",
     "Gradient",
     "Tuning",
     "alignment",
     "attribution",
     "average",
+    "coordinate_check",
     "feature_change",
     "feature_evolution",
     "forgetting",
     "forgetting_rate",
+    "layer_capacity",
     "learning",
+    "manifold_capacity",
     "sharpness",
+    "simulated_capacity",
 ]

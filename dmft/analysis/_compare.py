@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..problem._arrays import real, whole
-from ..problem._networks import MLP
+from ..problem._networks import Network
 from ..problem._tasks import Task
 from ..problem._training import Training
 from ..solvers._estimate import Estimate
@@ -57,7 +57,7 @@ class Comparison:
 
 
 def compare(
-    network: MLP,
+    network: Network,
     tasks: Task | Sequence[Task],
     training: Training,
     *,

@@ -11,9 +11,11 @@ from ._metrics import earlier_tasks, own_phases
 Kernel = Float[Array, "*lead example example"]
 
 
-def need_kernels(solution: Solution, what: str) -> None:
+def need_kernels(solution: Solution, what: str, *, tangent: bool = False) -> None:
     if solution.feature_kernel is None:
         raise ValueError(f"{what} needs kernels: solve with `record=dmft.Record(kernels=True)`")
+    if tangent and solution.ntk is None:
+        raise ValueError(f"{what} needs the NTK, and convolutional networks record only Φ")
 
 
 def centered_alignment(a: Kernel, b: Kernel) -> Float[Array, "*lead"]:
@@ -79,7 +81,7 @@ def alignment(solution: Solution, *, kernel: str = "feature") -> Estimate:
     Args:
         kernel: "feature", for the last layer's Φ, or "ntk".
     """
-    need_kernels(solution, "Alignment")
+    need_kernels(solution, "Alignment", tangent=kernel == "ntk")
     if kernel not in ("feature", "ntk"):
         raise unknown_name("kernel", kernel, ("feature", "ntk"))
 

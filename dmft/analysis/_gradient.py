@@ -12,7 +12,7 @@ from jaxtyping import Float, PRNGKeyArray, PyTree
 
 from ..problem._arrays import precision, whole
 from ..problem._status import SolveError
-from ..problem._training import tolerance as above_zero
+from ..problem._training import above_zero
 from ..solvers._estimate import Estimate
 from ..solvers._model import Solver, as_key
 from ..solvers._record import Record

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from ..problem._arrays import Scalar, real
-from ..problem._networks import MLP
+from ..problem._networks import Network
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
 from ..solvers._causal import Causal
@@ -23,7 +23,7 @@ from ..solvers._solution import Solution
 from ..solvers._solve import solve
 
 Quantity = Callable[[Solution], ArrayLike | Estimate]
-Setup = Callable[[Any], tuple[MLP, Task | Sequence[Task], Training]]
+Setup = Callable[[Any], tuple[Network, Task | Sequence[Task], Training]]
 
 # Gradients average over solves or over steps, so each solve needs few replicas.
 _REPLICAS = 4

@@ -16,7 +16,7 @@ from ._features import need_kernels
 
 
 def _loss(solution: Solution, loss: LossFunction | None, what: str) -> Loss:
-    need_kernels(solution, what)
+    need_kernels(solution, what, tangent=True)
     if solution.ntk.ndim == 3 and solution.outputs.shape[-1] > 1:
         raise ValueError(f"{what} with several outputs needs `dmft.Record(per_output=True)`")
     name: Any = solution._loss_name

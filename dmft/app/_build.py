@@ -14,14 +14,15 @@ import numpy as np
 
 from .. import data, protocols
 from ..problem._arrays import unknown_name, whole
-from ..problem._checks import as_tasks
-from ..problem._networks import MLP
+from ..problem._checks import as_tasks, in_steps
+from ..problem._networks import MLP, Network
+from ..problem._problem import phases_of
 from ..problem._tasks import Task
-from ..problem._training import GradientDescent, GradientFlow, Training
+from ..problem._training import GradientDescent, GradientFlow, Training, per_phase, phase_rates
 from ..solvers._finite_width import FiniteWidth
 from ..solvers._model import Solver
 from ..solvers._record import Record
-from ._schema import METHODS, SEQUENCES, Settings, arguments
+from ._schema import ARCHITECTURES, METHODS, SEQUENCES, Settings, arguments
 
 _PROTOCOLS = {
     "sequential": lambda count: None,
@@ -34,7 +35,7 @@ _PROTOCOL_KEYS = {"rounds": "interleaved", "replay_weight": "replay", "replay_bu
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    network: MLP
+    network: Network
     tasks: tuple[Task, ...]
     training: Training
     solver: Solver
@@ -56,9 +57,9 @@ class Builder:
         with _inside("data"):
             tasks = self._keep("tasks", settings["data"], self._tasks)
         with _inside("network"):
-            network = MLP(**settings["network"])
+            network = self._network(dict(settings["network"]))
         with _inside("training"):
-            training = self._training(dict(settings["training"]), len(tasks))
+            training = self._training(dict(settings["training"]), tasks)
         with _inside("solver"):
             options = dict(settings["solver"])
             seed, solver = whole(options.pop("seed", 0), "seed", minimum=0), self._solver(options)
@@ -122,7 +123,16 @@ class Builder:
         files = {name: located(options[name]) for name in ("path", "test") if name in options}
         return data.read(**options | files)
 
-    def _training(self, options: dict[str, Any], tasks: int) -> Training:
+    def _network(self, options: dict[str, Any]) -> Network:
+        name = options.pop("architecture", "mlp")
+        if name not in ARCHITECTURES:
+            raise unknown_name("architecture", name, ARCHITECTURES)
+        kind = ARCHITECTURES[name]
+        network = kind(**_take(options, arguments(kind) | arguments(MLP) - {"skip"}))
+        self._refuse_idle(options, "network", {"architecture"}, f"in {kind.__name__}")
+        return network
+
+    def _training(self, options: dict[str, Any], tasks: tuple[Task, ...]) -> Training:
         protocol = options.pop("protocol", "sequential")
         if protocol not in _PROTOCOLS:
             raise unknown_name("protocol", protocol, _PROTOCOLS)
@@ -136,7 +146,7 @@ class Builder:
             f"with protocol={protocol!r}",
         )
         own = {key.removeprefix("replay_"): value for key, value in own.items()}
-        phases = _PROTOCOLS[protocol](tasks, **own)  # type: ignore[operator]
+        phases = _PROTOCOLS[protocol](len(tasks), **own)  # type: ignore[operator]
         if "phases" in options:  # TOML's keys are text
             listed = options.pop("phases")
             phases = [
@@ -144,6 +154,8 @@ class Builder:
             ]
         kind = GradientFlow if "duration" in options else GradientDescent
         training = kind(phases=phases, **_take(options, arguments(kind)))
+        if isinstance(training, GradientDescent):
+            training = _scheduled(training, options.pop("schedule", "constant"), tasks)
         self._refuse_idle(options, "training", set(), f"in {kind.__name__}")
         return training
 
@@ -162,6 +174,19 @@ class Builder:
     def _refuse_idle(self, left: dict[str, Any], section: str, choices: set[str], why: str) -> None:
         if left and not any(f"{section}.{choice}" in self.swept for choice in choices):
             raise ValueError(f"`{min(left)}` has no effect {why}: remove it")
+
+
+def _scheduled(training: GradientDescent, name: str, tasks: tuple[Task, ...]) -> GradientDescent:
+    """A cosine schedule falls to 0 over each phase."""
+    if name not in ("constant", "cosine"):
+        raise unknown_name("schedule", name, ("constant", "cosine"))
+    if name == "constant":
+        return training
+    training = in_steps(training, tasks)
+    steps = per_phase(training.steps, len(phases_of(training, len(tasks))), "steps")
+    peaks = zip(phase_rates(training, steps), steps, strict=True)
+    rates = [peak * np.cos(np.pi / 2 * np.arange(count) / count) ** 2 for peak, count in peaks]
+    return dataclasses.replace(training, learning_rate=rates)
 
 
 def _take(options: dict[str, Any], names: set[str]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def figures(out: str | os.PathLike, point: int | None = None) -> dict[str, Any]:
     possible = {
         plots.loss_curves: True,
         plots.accuracy_matrix: True,
-        plots.kernels: one.ntk is not None,
+        plots.kernels: one.feature_kernel is not None,
         plots.distributions: one.preactivations is not None,
         plots.two_time: one.two_time is not None,
     }

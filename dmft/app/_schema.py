@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import data
 from ..problem._arrays import unknown_name
-from ..problem._networks import MLP
+from ..problem._networks import CNN, MLP, ResNet
 from ..problem._training import GradientDescent, GradientFlow
 from ..solvers._causal import Causal
 from ..solvers._exact import Exact
@@ -23,6 +23,7 @@ SEQUENCES: dict[str, Callable[..., Any]] = {
     "similar": data.similar,
     "teacher_student": data.teacher_student,
 }
+ARCHITECTURES: dict[str, Any] = {"mlp": MLP, "cnn": CNN, "resnet": ResNet}
 METHODS: dict[str, Any] = {"causal": Causal, "fixed_point": FixedPoint, "exact": Exact}
 
 
@@ -34,9 +35,9 @@ def arguments(*functions: Callable[..., Any]) -> set[str]:
 KEYS = {
     "data": arguments(data.read, data.read_images, *SEQUENCES.values())
     | {"name", "path", "target", "folder", "sequence", "normalize"},
-    "network": arguments(MLP),
+    "network": arguments(*ARCHITECTURES.values()) | {"architecture"},
     "training": arguments(GradientDescent, GradientFlow) - {"optimizer", "reverse_only"}
-    | {"protocol", "rounds", "replay_weight", "replay_buffer"},
+    | {"schedule", "protocol", "rounds", "replay_weight", "replay_buffer"},
     "solver": arguments(FiniteWidth, *METHODS.values()) - {"equations"} | {"method", "seed"},
     "record": arguments(Record) - {"checkpoint"},
 }

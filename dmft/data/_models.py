@@ -9,7 +9,16 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from ..problem._activations import Elementwise, as_activation
-from ..problem._arrays import Scalar, contract, known, precision, real, root, scalar, whole
+from ..problem._arrays import (
+    Scalar,
+    contract,
+    covariance,
+    known,
+    precision,
+    root,
+    scalar,
+    whole,
+)
 from ..problem._tasks import Task
 
 
@@ -123,14 +132,8 @@ def from_gram(
         task: each example's task; tasks come in the order that they appear. By default one.
         test: whether each example is held out.
     """
-    gram = real(gram, "gram")
-    if gram.ndim != 2 or gram.shape[0] != gram.shape[1] or not gram.size:
-        raise ValueError(f"`gram` must be a square matrix, not shape {gram.shape}")
-    if (seen := known(gram)) is not None:
-        slack = 1e-4 * np.abs(seen).max()
-        if np.abs(seen - seen.T).max() > slack or np.linalg.eigvalsh(seen)[0] < -slack * len(seen):
-            raise ValueError("`gram` must be symmetric and positive semi-definite")
-    x = len(gram) ** 0.5 * _square_root((gram + gram.T) / 2)
+    gram = covariance(gram, "gram")
+    x = len(gram) ** 0.5 * _square_root(gram)
     everything = Task(x, y, labels=labels, classes=classes)
     owners = np.zeros(len(x), int) if task is None else np.asarray(task)
     held = np.zeros(len(x), bool) if test is None else np.asarray(test)

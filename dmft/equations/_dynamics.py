@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..problem._arrays import contract
-from ..problem._networks import MLP, hidden_scales
+from ..problem._networks import Network, hidden_scales
 from ._couplings import Backward, Coupling, Field, InputCoupling, Layer
 from ._loops import zeros
 
@@ -45,7 +45,7 @@ class Parameters(eqx.Module):
 class Wiring(eqx.Module):
     """An untrained population on one batch: its couplings, each layer's h₀, and the readout z₀."""
 
-    network: MLP
+    network: Network
     input: InputCoupling
     hidden: tuple[Coupling, ...]
     initial: tuple[Field, ...]
@@ -63,7 +63,7 @@ class Wiring(eqx.Module):
 
 
 def initial_fields(
-    network: MLP, first: Field, hidden: Sequence[Coupling], biases: Sequence[Array]
+    network: Network, first: Field, hidden: Sequence[Coupling], biases: Sequence[Array]
 ) -> tuple[Field, ...]:
     """h₀^{l+1} = W₀ φ(h₀^l) + σb b₀, added to h₀^l through a skip."""
     fields = [first]
@@ -81,7 +81,7 @@ class Neurons(eqx.Module):
     layers: tuple[Layer, ...]
 
     @property
-    def network(self) -> MLP:
+    def network(self) -> Network:
         return self.wiring.network
 
     @property

@@ -78,3 +78,10 @@ def _quadrature(activation: Activation, a: Array, b: Array, c: Array) -> Moments
     mass = share[:, None] * radial
     values = jnp.sum(mass * activation(u) * activation(v))
     return values, jnp.sum(mass * activation.slope(u) * activation.slope(v))
+
+
+def normal_quadrature() -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights for a standard normal. They are cut at 0, for a kink or a jump."""
+    nodes, weights = np.polynomial.legendre.leggauss(96)
+    x = 6 * np.concatenate([-1 - nodes, 1 + nodes])
+    return x, 6 * np.tile(weights, 2) * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)

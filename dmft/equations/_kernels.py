@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..problem._arrays import contract
-from ..problem._networks import MLP, hidden_scales
+from ..problem._networks import Network, hidden_scales
 
 
 class Kernels(eqx.Module):
@@ -26,7 +26,7 @@ def input_kernel(
 
 
 def tangent_kernel(
-    network: MLP,
+    network: Network,
     inputs: Array,
     feature: Sequence[Array] | Array,
     gradient: Sequence[Array] | Array,
@@ -52,7 +52,7 @@ def tangent_kernel(
 
 
 def sample_kernels(
-    network: MLP,
+    network: Network,
     x: Float[Array, "example input"],
     features: Sequence[Float[Array, "example sample"]],
     gradients: Sequence[Float[Array, "output example sample"]],

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ..problem._arrays import frozen, real
 from ..problem._checks import as_tasks
-from ..problem._networks import MLP, hidden_scales
+from ..problem._networks import MLP, Network, fully_connected, hidden_scales
 from ..problem._tasks import Task
 from ._gaussian import moments
 from ._kernels import Kernels, input_kernel, tangent_kernel
@@ -30,6 +30,7 @@ def lazy_kernels(network: MLP, x: Any, other: Any = None) -> LazyKernels:
         x: inputs [example, ...], or a Task or a list of them for their training examples.
         other: the inputs of the columns, in the same forms. By default `x`.
     """
+    fully_connected(network, "`lazy_kernels`")
     left = _rows(x, "x")
     right = left if other is None else _rows(other, "other")
     if left.shape[1] != right.shape[1]:
@@ -48,19 +49,21 @@ def _rows(x: Any, name: str) -> Float[Array, "example input"]:
 
 
 def initial_kernels(
-    network: MLP, left: Float[Array, "row input"], right: Float[Array, "column input"]
+    network: Network, left: Float[Array, "row input"], right: Float[Array, "column input"]
 ) -> Kernels:
     squares = jnp.mean(left**2, axis=1)[:, None], jnp.mean(right**2, axis=1)[None, :]
     return _propagate(network, *squares, input_kernel(left, right))
 
 
-def initial_diagonal(network: MLP, x: Float[Array, "example input"]) -> Float[Array, " example"]:
+def initial_diagonal(
+    network: Network, x: Float[Array, "example input"]
+) -> Float[Array, " example"]:
     """Each example's NTK with itself."""
     square = jnp.mean(x**2, axis=1)
     return _propagate(network, square, square, square).ntk
 
 
-def initial_variances(network: MLP, square: Array) -> list[Array]:
+def initial_variances(network: Network, square: Array) -> list[Array]:
     """Each layer's variance of h, for inputs of mean square `square`."""
     variances = [_first_covariance(network, square)]
     for _ in range(network.depth - 1):
@@ -69,14 +72,14 @@ def initial_variances(network: MLP, square: Array) -> list[Array]:
     return variances
 
 
-def typical_field(network: MLP, x: Array) -> Array:
+def typical_field(network: Network, x: Array) -> Array:
     """The initial RMS of h, as a constant: the layers' geometric mean, or 1 if that is 0."""
     variances = jnp.stack(initial_variances(frozen(network), jnp.mean(frozen(x) ** 2)))
     size = jnp.exp(jnp.mean(jnp.log(variances)) / 2)
     return jnp.where(size > 0, size, 1)
 
 
-def _first_covariance(network: MLP, inputs: Array) -> Array:
+def _first_covariance(network: Network, inputs: Array) -> Array:
     weight, bias = (
         network.weight_scale * network.weight_init,
         network.bias_scale * network.bias_init,
@@ -84,13 +87,13 @@ def _first_covariance(network: MLP, inputs: Array) -> Array:
     return weight**2 * inputs + bias**2
 
 
-def _next_covariance(network: MLP, covariance: Array, feature: Array) -> Array:
+def _next_covariance(network: Network, covariance: Array, feature: Array) -> Array:
     weight, bias = hidden_scales(network)
     branch = (weight * network.weight_init) ** 2 * feature + (bias * network.bias_init) ** 2
     return covariance + branch if network.skip else branch
 
 
-def _propagate(network: MLP, left: Array, right: Array, inputs: Array) -> Kernels:
+def _propagate(network: Network, left: Array, right: Array, inputs: Array) -> Kernels:
     """Forward, Φ^l = E[φ φ] under the covariance that Φ^{l−1} gives; backward,
     G^l = E[φ′ φ′] σw² G^{l+1}, plus G^{l+1} itself through a skip."""
     covariance = _first_covariance(network, inputs)

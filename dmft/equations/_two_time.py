@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..problem._arrays import contract, divide, root
-from ..problem._networks import MLP, hidden_scales
+from ..problem._networks import Network, hidden_scales
 from ._couplings import KernelMemory
 from ._order_parameters import Noise, TwoTimeKernels, Window
 
@@ -79,7 +79,7 @@ def media(
 
 
 def _medium(
-    network: MLP,
+    network: Network,
     kernels: TwoTimeKernels,
     noise: Noise,
     weights: Float[Array, "time then"],
@@ -137,7 +137,7 @@ def response(
     return jnp.where((then < now) & trained, estimate, 0)
 
 
-def changes(network: MLP, old: TwoTimeKernels, new: TwoTimeKernels) -> list[Array]:
+def changes(network: Network, old: TwoTimeKernels, new: TwoTimeKernels) -> list[Array]:
     """How much Φ, G, A and B have each changed, as `distance` defines it."""
 
     def square(array: Array) -> Array:

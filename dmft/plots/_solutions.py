@@ -89,14 +89,12 @@ def _noise(solution: Solution, replicas: np.ndarray) -> str:
 @styled
 def kernels(solution: Solution, *, layer: int = -1, title: str = "") -> Figure:
     """Φ and G of one layer, and the NTK, between all examples. Lines part the tasks."""
-    _need(solution.ntk, "Kernels", "kernels=True")
+    _need(solution.feature_kernel, "Kernels", "kernels=True")
     moments, own = _moments(solution), solution.replicas
-    found = {
-        "Φ": own.feature_kernel[:, :, layer],
-        "G": own.gradient_kernel[:, :, layer],
-        "NTK": own.ntk,
-    }
-    figure, grid = panels(3, len(moments), title, (3.1, 2.7))
+    found = {"Φ": own.feature_kernel[:, :, layer]}
+    if own.ntk is not None:
+        found |= {"G": own.gradient_kernel[:, :, layer], "NTK": own.ntk}
+    figure, grid = panels(len(found), len(moments), title, (3.1, 2.7))
     for row, (name, stack) in zip(grid, found.items(), strict=True):
         stack = np.asarray(stack)[:, list(moments)]
         stack = np.einsum("rticjc->rtij", stack) / stack.shape[-1] if stack.ndim == 6 else stack
@@ -143,9 +141,10 @@ def two_time(solution: Solution, *, example: int = 0, title: str = "") -> Figure
 def distributions(solution: Solution, *, layer: int = -1, task: int = 0, title: str = "") -> Figure:
     """The densities of h and g over neurons, on one task's examples, as training goes on."""
     _need(solution.preactivations, "Samples", "samples=256")
-    figure, (row,) = panels(1, 2, title)
     moments, own = _moments(solution), solution.replicas
-    for axes, name, samples in zip(row, "hg", (own.preactivations, own.gradients), strict=True):
+    found = [samples for samples in (own.preactivations, own.gradients) if samples is not None]
+    figure, (row,) = panels(1, len(found), title)
+    for axes, name, samples in zip(row, "hg", found, strict=False):
         stack = np.asarray(samples)[:, list(moments), layer, solution.examples(task)]
         stack = stack.reshape(*stack.shape[:2], -1)
         limit = np.quantile(np.abs(stack), 0.999) or 1

@@ -77,6 +77,20 @@ def check_finite(values: np.ndarray, what: str) -> None:
         raise ValueError(f"{what} holds {kind}{place}: remove or replace it")
 
 
+def covariance(value: Any, name: str) -> Float[Array, "size size"]:
+    """A symmetric, positive semi-definite matrix, to within rounding in float32."""
+    matrix = real(value, name)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
+        raise ValueError(f"`{name}` must be a square matrix, not shape {matrix.shape}")
+    if (seen := known(matrix)) is not None:
+        size, least = np.abs(seen).max(), np.linalg.eigvalsh(seen.astype(float))[0]
+        if np.abs(seen - seen.T).max() > 1e-4 * size or least < -1e-5 * size * len(seen):
+            raise ValueError(
+                f"`{name}` is not a covariance: it must be symmetric and positive semi-definite"
+            )
+    return (matrix + matrix.T) / 2
+
+
 def scalar(value: Any, name: str, *, minimum: float | None = 0.0) -> Scalar:
     array = real(value, name, minimum=minimum)
     if array.ndim:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from ._arrays import check_finite, known
-from ._networks import MLP
+from ._networks import ConvNet, Network
 from ._problem import SPLITS, Problem, columns_needed, phases_of
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Training, per_phase
@@ -28,16 +28,20 @@ def is_valid(problem: Problem) -> Bool[Array, ""]:
 
 
 def check(
-    network: MLP, tasks: Task | Sequence[Task], training: Training
+    network: Network, tasks: Task | Sequence[Task], training: Training
 ) -> tuple[tuple[Task, ...], Training]:
     """Raise on whatever is wrong, and return the tasks as a tuple and the training in steps."""
-    if not isinstance(network, MLP):
-        raise TypeError(f"`network` must be a dmft.MLP, not {type(network).__name__}")
+    if not isinstance(network, Network):
+        raise TypeError(
+            f"`network` must be a dmft.MLP, CNN or ResNet, not {type(network).__name__}"
+        )
     if not isinstance(training, Training):
         raise TypeError(
             f"`training` must be a GradientDescent or a GradientFlow, not {type(training).__name__}"
         )
     tasks = as_tasks(tasks)
+    if isinstance(network, ConvNet):
+        _check_images(tasks)
     _check_phases(training, tasks)
     if training.loss.name == "cross_entropy":
         _check_probabilities(tasks)
@@ -49,18 +53,24 @@ def check(
 
 
 def _checked_descent(
-    training: GradientDescent, network: MLP, tasks: tuple[Task, ...]
+    training: GradientDescent, network: Network, tasks: tuple[Task, ...]
 ) -> GradientDescent:
     phases = phases_of(training, len(tasks))
     for name in ("momentum", "weight_decay", "pull", "stop_loss", "layer_rates"):
         value = getattr(training, name)
         if value is not None and value.ndim == 1 + (name == "layer_rates"):
             per_phase((None,) * len(value), len(phases), name)
-    if training.layer_rates is not None and training.layer_rates.shape[-1] != network.depth + 1:
+    if training.layer_rates is not None and training.layer_rates.shape[-1] != network.layers + 1:
         raise ValueError(
-            f"`layer_rates` needs {network.depth + 1} factors, one for each hidden layer and one "
+            f"`layer_rates` needs {network.layers + 1} factors, one for each hidden layer and one "
             f"for the readout, not {training.layer_rates.shape[-1]}"
         )
+    return in_steps(training, tasks)
+
+
+def in_steps(training: GradientDescent, tasks: tuple[Task, ...]) -> GradientDescent:
+    _check_phases(training, tasks)
+    phases = phases_of(training, len(tasks))
     if training.epochs is None:
         per_phase(training.steps, len(phases), "steps")
         return training
@@ -70,7 +80,18 @@ def _checked_descent(
     return dataclasses.replace(training, steps=steps, epochs=None)
 
 
-def _check_head_richness(network: MLP, tasks: tuple[Task, ...]) -> None:
+def _check_images(tasks: tuple[Task, ...]) -> None:
+    shape = tasks[0].x.shape[1:]
+    for number, task in enumerate(tasks):
+        for part in filter(None, (task, task.test, task.validation)):
+            if part.x.ndim not in (3, 4) or part.x.shape[1:] != shape:
+                raise ValueError(
+                    "Convolutions need images of one shape, [example, row, column] or [example, "
+                    f"row, column, colour], but `x` of task {number} has shape {part.x.shape}"
+                )
+
+
+def _check_head_richness(network: Network, tasks: tuple[Task, ...]) -> None:
     for number, task in enumerate(tasks):
         if task.richness is None:
             continue
@@ -157,10 +178,10 @@ def _check_probabilities(tasks: tuple[Task, ...]) -> None:
             )
 
 
-def _warn_of_scale(network: MLP, tasks: tuple[Task, ...]) -> None:
+def _warn_of_scale(network: Network, tasks: tuple[Task, ...]) -> None:
     seen = [known(task.x) for task in tasks]
     scale = known(network.weight_scale)
-    if scale is None or any(x is None for x in seen):
+    if getattr(network, "batch_norm", False) or scale is None or any(x is None for x in seen):
         return
     rows = [x.reshape(len(x), -1)[:1024].astype(float) for x in seen if x is not None]
     squares = np.concatenate([np.mean(x**2, axis=1) for x in rows])

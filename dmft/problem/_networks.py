@@ -1,4 +1,6 @@
-"""The architecture and its scales. Width belongs to the solver."""
+"""Architectures and their scales. Width belongs to the solver."""
+
+from typing import Any, ClassVar
 
 import equinox as eqx
 from jaxtyping import ArrayLike
@@ -6,8 +8,46 @@ from jaxtyping import ArrayLike
 from ._activations import Activation, Elementwise, as_activation
 from ._arrays import Scalar, scalar, whole
 
+_SCALES = dict(
+    richness=1.0,
+    weight_scale=1.0,
+    bias_scale=0.0,
+    output_bias_scale=0.0,
+    weight_init=1.0,
+    bias_init=1.0,
+    readout_init=1.0,
+)
 
-class MLP(eqx.Module):
+
+class Network(eqx.Module):
+    """What all architectures share."""
+
+    depth: int = eqx.field(static=True)
+    activation: Activation
+    richness: Scalar
+    weight_scale: Scalar
+    bias_scale: Scalar
+    output_bias_scale: Scalar
+    weight_init: Scalar
+    bias_init: Scalar
+    readout_init: Scalar
+    skip: eqx.AbstractVar[bool]
+
+    def __init__(self, depth: int, activation: str | Elementwise, scales: dict[str, Any]):
+        for name in scales.keys() - _SCALES.keys():
+            raise TypeError(f"{type(self).__name__} has no setting `{name}`")
+        self.depth = whole(depth, "depth")
+        self.activation = as_activation(activation)
+        for name, value in (_SCALES | scales).items():
+            setattr(self, name, scalar(value, name))
+
+    @property
+    def layers(self) -> int:
+        """The number of hidden layers."""
+        return self.depth
+
+
+class MLP(Network):
     """A fully connected network with `depth` hidden layers, at any width N:
 
         h¹      = σw W⁰ x / √D + σb b⁰
@@ -25,15 +65,6 @@ class MLP(eqx.Module):
         skip: whether layers after the first are residual blocks.
     """
 
-    depth: int = eqx.field(static=True)
-    activation: Activation
-    richness: Scalar
-    weight_scale: Scalar
-    bias_scale: Scalar
-    output_bias_scale: Scalar
-    weight_init: Scalar
-    bias_init: Scalar
-    readout_init: Scalar
     skip: bool = eqx.field(static=True)
 
     def __init__(
@@ -50,21 +81,101 @@ class MLP(eqx.Module):
         readout_init: ArrayLike = 1.0,
         skip: bool = False,
     ):
-        self.depth = whole(depth, "depth")
-        self.activation = as_activation(activation)
-        self.richness = scalar(richness, "richness")
-        self.weight_scale = scalar(weight_scale, "weight_scale")
-        self.bias_scale = scalar(bias_scale, "bias_scale")
-        self.output_bias_scale = scalar(output_bias_scale, "output_bias_scale")
-        self.weight_init = scalar(weight_init, "weight_init")
-        self.bias_init = scalar(bias_init, "bias_init")
-        self.readout_init = scalar(readout_init, "readout_init")
-        if skip not in (True, False):
-            raise ValueError(f"`skip` must be True or False, not {skip!r}")
-        self.skip = bool(skip)
+        scales = dict(
+            richness=richness,
+            weight_scale=weight_scale,
+            bias_scale=bias_scale,
+            output_bias_scale=output_bias_scale,
+            weight_init=weight_init,
+            bias_init=bias_init,
+            readout_init=readout_init,
+        )
+        Network.__init__(self, depth, activation, scales)
+        self.skip = _flag(skip, "skip")
 
 
-def hidden_scales(network: MLP) -> tuple[Scalar, Scalar]:
+class ConvNet(Network):
+    """Images in, the width as the number of channels, and a mean over positions at the end."""
+
+    batch_norm: bool = eqx.field(static=True)
+
+
+class CNN(ConvNet):
+    """`depth` layers of 3 × 3 convolution, batch norm, activation and 2 × 2 max-pooling.
+
+    Only `FiniteWidth` trains it. Its outputs and learning rates scale as an `MLP`'s do.
+
+    Args:
+        batch_norm: with a learned gain and shift. It uses the batch in training. At a record it
+            uses the last 256 examples that were trained on, under the present weights.
+        scales: `richness` and the other scales of `MLP`.
+    """
+
+    skip: ClassVar[bool] = False  # type: ignore[misc]
+
+    def __init__(
+        self,
+        *,
+        depth: int = 3,
+        activation: str | Elementwise = "relu",
+        batch_norm: bool = True,
+        **scales: ArrayLike,
+    ):
+        Network.__init__(self, depth, activation, scales)
+        self.batch_norm = _flag(batch_norm, "batch_norm")
+
+
+class ResNet(ConvNet):
+    """A 7 × 7 convolution of stride 2, batch norm, activation and 2 × 2 max-pooling; then three
+    stages of `depth` / 3 blocks, each stage beginning with stride 2:
+
+        x ← φ(x + β norm(3 × 3 convolution of x))
+
+    Only `FiniteWidth` trains it. It has `depth` + 1 hidden layers.
+
+    Args:
+        scale_branches: whether β is 1/√depth, which gives a limit in depth, or 1.
+        batch_norm, scales: as for `CNN`.
+    """
+
+    scale_branches: bool = eqx.field(static=True)
+    skip: ClassVar[bool] = True  # type: ignore[misc]
+
+    def __init__(
+        self,
+        *,
+        depth: int = 6,
+        activation: str | Elementwise = "relu",
+        batch_norm: bool = True,
+        scale_branches: bool = False,
+        **scales: ArrayLike,
+    ):
+        Network.__init__(self, depth, activation, scales)
+        if self.depth % 3:
+            raise ValueError(f"A ResNet has 3 equal stages, so `depth` cannot be {depth}")
+        self.batch_norm = _flag(batch_norm, "batch_norm")
+        self.scale_branches = _flag(scale_branches, "scale_branches")
+
+    @property
+    def layers(self) -> int:
+        return self.depth + 1
+
+
+def _flag(value: Any, name: str) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"`{name}` must be True or False, not {value!r}")
+    return bool(value)
+
+
+def fully_connected(network: Network, what: str) -> None:
+    if isinstance(network, ConvNet):
+        raise ValueError(
+            f"{what} covers fully connected networks only: use dmft.MLP, or train this "
+            f"{type(network).__name__} with dmft.FiniteWidth"
+        )
+
+
+def hidden_scales(network: Network) -> tuple[Scalar, Scalar]:
     """What multiplies the weights and the biases between two hidden layers."""
     branch = network.depth**-0.5 if network.skip else 1.0
     return branch * network.weight_scale, branch * network.bias_scale

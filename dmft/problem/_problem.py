@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ._arrays import Scalar, divide
 from ._losses import Loss
-from ._networks import MLP
+from ._networks import Network
 from ._protocol import Minibatches, Pace, Rates, Terms, minibatches
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Phase, Training, per_phase, phase_rates
@@ -41,7 +41,7 @@ class Batch(eqx.Module):
 class Problem(eqx.Module):
     """Examples are numbered through all tasks: training ones, then test, then validation."""
 
-    network: MLP
+    network: Network
     training: Training
     x: Float[Array, "example input"]
     y: Float[Array, "example output"]
@@ -55,6 +55,7 @@ class Problem(eqx.Module):
     minibatches: Minibatches | None
     start: Any  # the checkpoint that training goes on from, if any
     sizes: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # [split][task]
+    example_shape: tuple[int, ...] = eqx.field(static=True)
 
     @property
     def trained(self) -> int:
@@ -163,7 +164,7 @@ def _members(phase: Phase, tasks: Sequence[Task], seed: int) -> tuple[np.ndarray
     return np.concatenate(rows), jnp.concatenate(weights)
 
 
-def _head_scales(network: MLP, tasks: Sequence[Task], earlier: Array | None) -> Array | None:
+def _head_scales(network: Network, tasks: Sequence[Task], earlier: Array | None) -> Array | None:
     """γ / γ_head for each output."""
     scales = earlier
     for task in tasks:
@@ -199,7 +200,9 @@ def _terms(training: Training, groups: list[list[int]], boosts: Array, continued
     )
 
 
-def assemble(network: MLP, tasks: Sequence[Task], training: Training, start: Any = None) -> Problem:
+def assemble(
+    network: Network, tasks: Sequence[Task], training: Training, start: Any = None
+) -> Problem:
     outputs = max(map(columns_needed, tasks))
     splits = [list(tasks)] + [[getattr(task, split) for task in tasks] for split in SPLITS[1:]]
     parts = [(t, p) for split in splits for t, p in zip(tasks, split, strict=True) if p is not None]
@@ -242,4 +245,5 @@ def assemble(network: MLP, tasks: Sequence[Task], training: Training, start: Any
         minibatches=batches,
         start=start,
         sizes=sizes,
+        example_shape=tasks[0].x.shape[1:],
     )

@@ -1,13 +1,18 @@
 """How a solve ended."""
 
 import enum
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from ._arrays import Scalar
+from ._arrays import Scalar, known
+
+Tree = TypeVar("Tree")
 
 
 class SolveError(RuntimeError):
@@ -39,8 +44,8 @@ _MESSAGES = {
     ),
     Code.NOT_CONVERGED: (
         "The fixed-point iteration did not converge at step {step} of task {task} (phase {phase}). "
-        "Raise `max_iterations` or `tolerance`, lower `learning_rate` (about {rate:.2g} should be "
-        "stable), or use `Causal`, which needs no iteration."
+        "Raise `max_iterations` or `residual_tolerance`, lower `learning_rate` (about {rate:.2g} "
+        "should be stable), or use `Causal`, which needs no iteration."
     ),
     Code.RANK_EXHAUSTED: (
         "The learned weights outgrew their rank at step {step} of task {task} (phase {phase}), and "
@@ -58,7 +63,7 @@ _MESSAGES = {
     ),
     Code.NO_RICHNESS: (
         "A real network divides its outputs by the richness, so with `weight_decay` or an "
-        "`optimizer` that must be above 0."
+        "`optimizer` that must be above 0, and with convolutions above 1.5e-5 in float32."
     ),
     Code.NOT_LAZY: (
         "`Exact` needs richness 0 or the linear activation. Use `Causal` or `FixedPoint` for a "
@@ -126,6 +131,28 @@ def note(status: Status, code: ArrayLike, phase: ArrayLike = 0, step: ArrayLike 
         keep(status.step, step),
         status.stable_rate,
     )
+
+
+def guarded(tree: Tree, ok: Array, check: Callable[[Any], None], evidence: Any) -> Tree:
+    """`tree`, after `check(evidence)` has had its chance to raise, also under a transformation.
+
+    Only a failure calls the host.
+    """
+    evidence = jax.lax.stop_gradient(evidence)
+    if known(ok) is not None:
+        check(evidence)
+        return tree
+
+    def ones(evidence: Any) -> np.ndarray:
+        check(evidence)
+        return np.ones(jax.tree.leaves(evidence)[0].shape, one.dtype)
+
+    # The check yields a factor of 1, so that neither a value nor a derivative can skip it.
+    one = jnp.ones(())
+    factor = jax.lax.cond(
+        ok, lambda: one, lambda: jax.pure_callback(ones, one, evidence, vmap_method="broadcast_all")
+    )
+    return jax.tree.map(lambda x: x * factor if eqx.is_inexact_array(x) else x, tree)
 
 
 def code_if(failed: ArrayLike, code: Code) -> Int[Array, ""]:

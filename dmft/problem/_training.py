@@ -243,13 +243,13 @@ class GradientFlow(eqx.Module):
             raise ValueError(f"`duration` must be one value or one per phase, not {duration}")
         self.loss = as_loss(loss)
         self.phases = _as_phases(phases)
-        self.rtol = None if rtol is None else tolerance(rtol, "rtol")
-        self.atol = None if atol is None else tolerance(atol, "atol")
+        self.rtol = None if rtol is None else above_zero(rtol, "rtol")
+        self.atol = None if atol is None else above_zero(atol, "atol")
         self.max_steps = whole(max_steps, "max_steps")
         self.reverse_only = bool(reverse_only)
 
 
-def tolerance(value: float, name: str) -> float:
+def above_zero(value: float, name: str) -> float:
     seen = known(scalar(value, name))
     if seen is not None and seen <= 0:
         raise ValueError(f"`{name}` must be above 0, not {value}")

@@ -9,14 +9,11 @@ import jax.numpy as jnp
 from ..problem._problem import Problem
 from ._inputs import carried_examples
 from ._record import Record, Timeline
+from ._sharding import at_once
 
 
 def float_bytes() -> int:
     return jnp.result_type(float).itemsize
-
-
-def at_once(replicas: int) -> int:
-    return 1 if jax.default_backend() == "cpu" else replicas
 
 
 def inspected_fields(problem: Problem, record: Record) -> int:
@@ -39,7 +36,7 @@ def population_bytes(
 
 
 def record_bytes(problem: Problem, record: Record, timeline: Timeline, replicas: int) -> float:
-    depth, trained, outputs = problem.network.depth, problem.trained, problem.num_outputs
+    depth, trained, outputs = problem.network.layers, problem.trained, problem.num_outputs
     values = 3 * problem.y.size + depth * trained * (1 + outputs) * record.samples
     if record.kernels:
         values += trained**2 * (depth + (depth + 1) * (outputs**2 if record.per_output else 1))
@@ -47,7 +44,7 @@ def record_bytes(problem: Problem, record: Record, timeline: Timeline, replicas:
 
 
 def available_bytes() -> float:
-    limits = [(jax.devices()[0].memory_stats() or {}).get("bytes_limit")]
+    limits = [(jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")]
     if limits[0] is None:
         if hasattr(os, "sysconf"):
             limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))

@@ -11,16 +11,18 @@ from jaxtyping import PRNGKeyArray
 from ..equations._saddle_point import SaddlePoint
 from ..problem._arrays import frozen, whole
 from ..problem._problem import Problem
-from ..problem._training import GradientDescent, tolerance
+from ..problem._training import GradientDescent, above_zero
 from ._budget import population_bytes
 from ._checkpoint import earlier_rank, keeping, origin, with_checkpoint
 from ._control import corrected, initial_ntk
 from ._driver import drive
 from ._inputs import draw_ends
-from ._model import Run, Solver, State, over_replicas
+from ._model import Run, Solver, State
 from ._population import Population
 from ._record import Record, Timeline
+from ._refine import as_sampling_tolerance
 from ._sampling import circulant
+from ._sharding import over_replicas
 
 DEFAULT_SAMPLES, DEFAULT_REPLICAS = 2048, 16
 
@@ -32,6 +34,8 @@ class Causal(Solver):
     Args:
         samples: neurons in each layer of each population. Powers of 2 are the most accurate.
         replicas: independent populations, whose scatter gives the error bars.
+        tolerance: grow both until the outputs' standard error, and their estimated bias, are under
+            this in RMS at every record. `stats` then has that `error` and `bias`.
         rank: at depth, room for so many directions in each layer's learned weights. By default
             it is guessed from the problem's size, and outside `jit` and `vmap` it grows as
             needed. From half of `samples` on, the learned weights are dense matrices.
@@ -41,6 +45,7 @@ class Causal(Solver):
 
     samples: int = eqx.field(static=True)
     replicas: int = eqx.field(static=True)
+    tolerance: float | None = eqx.field(static=True)
     rank: int | None = eqx.field(static=True)
     rank_tolerance: float = eqx.field(static=True)
     equations: SaddlePoint
@@ -50,14 +55,16 @@ class Causal(Solver):
         *,
         samples: int = DEFAULT_SAMPLES,
         replicas: int = DEFAULT_REPLICAS,
+        tolerance: float | None = None,
         rank: int | None = None,
         rank_tolerance: float = 0.05,
         equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
     ):
         self.samples = whole(samples, "samples")
         self.replicas = whole(replicas, "replicas")
+        self.tolerance = as_sampling_tolerance(tolerance, self.replicas)
         self.rank = None if rank is None else whole(rank, "rank")
-        self.rank_tolerance = tolerance(rank_tolerance, "rank_tolerance")
+        self.rank_tolerance = above_zero(rank_tolerance, "rank_tolerance")
         self.equations = as_equations(equations)
 
     def _capacity(self, problem: Problem) -> int | None:

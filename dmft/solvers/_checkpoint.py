@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..equations._basis import Basis
 from ..problem._arrays import contract, known
-from ..problem._networks import MLP
+from ..problem._networks import Network
 from ..problem._problem import Problem, columns_needed
 from ..problem._tasks import Task
 from ._course import Course
@@ -24,7 +24,7 @@ from ._sampling import principal_directions
 class Checkpoint(eqx.Module):
     """What each replica has learned. Its initial weights are drawn again, from `key`."""
 
-    network: MLP
+    network: Network
     solver: Solver
     key: PRNGKeyArray
     states: State | None
@@ -117,9 +117,13 @@ def checkpoint_of(solution: Any, name: str) -> Checkpoint:
 
 
 def continuing(
-    checkpoint: Checkpoint, network: MLP, tasks: tuple[Task, ...], solver: Solver | None
+    checkpoint: Checkpoint, network: Network, tasks: tuple[Task, ...], solver: Solver | None
 ) -> Solver:
     """Raise unless these are the network and the solver of `checkpoint`, and return the solver."""
+    if type(network) is not type(checkpoint.network):
+        raise ValueError(
+            f"`start` trained a {type(checkpoint.network).__name__}: pass that network"
+        )
     for field in dataclasses.fields(network):
         if not _same(getattr(network, field.name), getattr(checkpoint.network, field.name)):
             raise ValueError(
@@ -137,7 +141,7 @@ def continuing(
         return old
     if checkpoint.course is not None and type(solver) is not type(old):
         raise ValueError("`start` was solved on two-time kernels, so only FixedPoint can go on")
-    for name in ("samples", "width", "replicas", "parameterization", "base_width"):
+    for name in ("samples", "width", "replicas", "tolerance", "parameterization", "base_width"):
         if getattr(solver, name, None) != getattr(old, name, None):
             raise ValueError(
                 f"`start` was solved with {name}={getattr(old, name, None)}: leave `solver` out, "

@@ -68,7 +68,7 @@ def drive(
     start = model.start()
     start = dataclasses.replace(start, inertia=model.inertia(start.parameters, problem))
     # Untrained outputs are 0, and on a large data set it pays not to compute them.
-    known_start = problem.start is None and len(problem.x) > 4096
+    known_start = problem.start is None and (len(problem.x) > 4096 or problem.x.size > 2**21)
     first = int(known_start and not (record.kernels or record.samples))
     blank = jax.eval_shape(lambda state: model.observe(state, record), start)
     rates, limit = None if timeline.flow else problem.rates(), runaway(problem)

@@ -1,5 +1,7 @@
 """A number with its error bar."""
 
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +42,13 @@ class Estimate(eqx.Module):
 
     def __str__(self) -> str:
         return format(self)
+
+
+def mean_of(values: Any) -> Estimate:
+    """The mean of independent values along the first axis."""
+    values = jnp.asarray(values)
+    stderr = jackknife(leave_one_out(values)) if len(values) > 1 else None
+    return Estimate(values.mean(axis=0), stderr, len(values))
 
 
 def jackknife(left_out: Array, axis: int = 0) -> Array:

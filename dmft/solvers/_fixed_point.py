@@ -11,12 +11,11 @@ from ..equations._order_parameters import OrderParameters, Window
 from ..equations._saddle_point import SaddlePoint
 from ..problem._arrays import precision, unreachable, whole
 from ..problem._checks import check
-from ..problem._networks import MLP
+from ..problem._networks import Network
 from ..problem._problem import Problem, assemble
 from ..problem._tasks import Task
-from ..problem._training import GradientDescent
-from ..problem._training import tolerance as as_tolerance
-from ._budget import at_once, float_bytes, population_bytes, refuse_if_too_large
+from ..problem._training import GradientDescent, above_zero
+from ._budget import float_bytes, population_bytes, refuse_if_too_large
 from ._causal import DEFAULT_REPLICAS, DEFAULT_SAMPLES, as_equations
 from ._checkpoint import keeping, origin, with_checkpoint
 from ._control import corrected, initial_ntk
@@ -24,10 +23,12 @@ from ._course import course_of, past_size
 from ._driver import drive
 from ._inputs import draw_ends
 from ._iteration import Iteration
-from ._model import Run, Solver, State, as_key, over_replicas, refuse_optimizer
+from ._model import Run, Solver, State, as_key, refuse_in_the_limit
 from ._population import Population
 from ._record import Record, Timeline
+from ._refine import as_sampling_tolerance
 from ._sampling import principal_directions
+from ._sharding import at_once, over_replicas
 from ._whole_run import SMOOTHING, lazy_guess, solve_whole_run, whole_window
 from ._windows import Windowed
 
@@ -40,8 +41,8 @@ class FixedPoint(Solver):
     At depth it stores kernels of (examples × steps)² entries, so it suits small problems only.
 
     Args:
-        samples, replicas: as for `Causal`. With one hidden layer, a key gives both the same draws.
-        tolerance: the residual at which to stop. By default 1e-4, or 1e-3 at depth.
+        samples, replicas, tolerance: as for `Causal`. At one layer, a key gives the same draws.
+        residual_tolerance: the residual at which to stop. By default 1e-4, or 1e-3 at depth.
         max_iterations: for each window.
         window: the steps that are solved together at first. By default 20, or all of them where
             there are two-time kernels.
@@ -52,6 +53,7 @@ class FixedPoint(Solver):
     samples: int = eqx.field(static=True)
     replicas: int = eqx.field(static=True)
     tolerance: float | None = eqx.field(static=True)
+    residual_tolerance: float | None = eqx.field(static=True)
     max_iterations: int = eqx.field(static=True)
     window: int | None = eqx.field(static=True)
     adapt: bool = eqx.field(static=True)
@@ -63,6 +65,7 @@ class FixedPoint(Solver):
         samples: int = DEFAULT_SAMPLES,
         replicas: int = DEFAULT_REPLICAS,
         tolerance: float | None = None,
+        residual_tolerance: float | None = None,
         max_iterations: int = 40,
         window: int | None = None,
         adapt: bool = True,
@@ -70,7 +73,12 @@ class FixedPoint(Solver):
     ):
         self.samples = whole(samples, "samples")
         self.replicas = whole(replicas, "replicas")
-        self.tolerance = None if tolerance is None else as_tolerance(tolerance, "tolerance")
+        self.tolerance = as_sampling_tolerance(tolerance, self.replicas)
+        self.residual_tolerance = (
+            None
+            if residual_tolerance is None
+            else above_zero(residual_tolerance, "residual_tolerance")
+        )
         self.max_iterations = whole(max_iterations, "max_iterations")
         self.window = None if window is None else whole(window, "window")
         self.adapt = bool(adapt)
@@ -78,7 +86,7 @@ class FixedPoint(Solver):
 
     def prepare(
         self,
-        network: MLP,
+        network: Network,
         tasks: Task | Sequence[Task],
         training: GradientDescent,
         *,
@@ -101,7 +109,7 @@ class FixedPoint(Solver):
         return lazy_guess(self.equations, window), window
 
     def _rule(self, problem: Problem, record: Record) -> Iteration:
-        tolerance = self.tolerance or (1e-4 if problem.network.depth == 1 else 1e-3)
+        tolerance = self.residual_tolerance or (1e-4 if problem.network.depth == 1 else 1e-3)
         whole_run = max(1, sum(problem.steps) + past_size(problem)[0])
         if _two_time(problem, record):
             window, longest = self.window or whole_run, whole_run
@@ -116,7 +124,7 @@ class FixedPoint(Solver):
                 "FixedPoint iterates on a grid of steps, so it cannot take GradientFlow: "
                 "use Causal, or GradientDescent with a small learning rate"
             )
-        refuse_optimizer(problem, self)
+        refuse_in_the_limit(problem)
         if _two_time(problem, record) and problem.start and problem.start.course is None:
             raise ValueError(
                 "Two-time kernels span all of training, so they go on only from a `start` that "
@@ -124,8 +132,8 @@ class FixedPoint(Solver):
             )
         deep = problem.network.depth > 1
         least = precision() * (200 if deep else 8)
-        if self.tolerance is not None and self.tolerance < least:
-            raise unreachable("tolerance", self.tolerance, least)
+        if self.residual_tolerance is not None and self.residual_tolerance < least:
+            raise unreachable("residual_tolerance", self.residual_tolerance, least)
         if record.samples > self.samples:
             raise ValueError(f"`Record(samples={record.samples})` exceeds the solver's `samples`")
         if deep and problem.network.activation.kinked:

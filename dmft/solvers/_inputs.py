@@ -12,6 +12,7 @@ from ..equations._dynamics import Parameters
 from ..problem._arrays import contract
 from ..problem._problem import Problem
 from ._sampling import SOBOL_DIMENSIONS, even_normal, normal, recycled_normal
+from ._sharding import over_samples
 
 Indices = Int[Array, " example"]
 
@@ -133,4 +134,4 @@ def draw_ends(
     readout = jnp.concatenate(
         [readout, normal(readout_key, problem.num_outputs - outputs, samples)]
     )
-    return ends(problem, times_weights, biases, readout)
+    return ends(problem, lambda x: over_samples(times_weights(x)), *over_samples((biases, readout)))

@@ -20,14 +20,14 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..equations._lazy import typical_field
 from ..problem._arrays import contract, divide
-from ..problem._networks import MLP
+from ..problem._networks import Network
 from ..problem._status import Code, code_if, note
 from ..problem._tasks import Task
 from ..problem._training import Training
 from ._model import Solver
 from ._solution import Solution
 
-Settings = tuple[MLP, tuple[Task, ...], Training, Solver, Any]  # and a checkpoint
+Settings = tuple[Network, tuple[Task, ...], Training, Solver, Any]  # and a checkpoint
 Core = Callable[[Settings, PRNGKeyArray], Solution]
 
 STEP = 0.08  # relative: wide enough that many neurons cross their kink

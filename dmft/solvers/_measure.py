@@ -60,7 +60,7 @@ def measure(
     }
     if seen.kernels is not None:
         kernels = seen.kernels
-        replicas |= dict(
+        replicas |= _present(
             feature_kernel=kernels.feature, gradient_kernel=kernels.gradient, ntk=kernels.ntk
         )
     if run.two_time is not None:
@@ -78,8 +78,7 @@ def measure(
     else:
         replicas |= scores(problem, seen.outputs)
         values = jax.tree.map(lambda x: x.mean(axis=0), replicas)
-    if seen.preactivations is not None:
-        replicas |= dict(preactivations=seen.preactivations, gradients=seen.gradients)
+    replicas |= _present(preactivations=seen.preactivations, gradients=seen.gradients)
 
     return Solution(
         steps=jnp.asarray(timeline.steps),
@@ -100,6 +99,10 @@ def measure(
         notes=notes,
         _exact=solver._exact,
     )
+
+
+def _present(**arrays: Array | None) -> dict[str, Array]:
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def _context(problem: Problem) -> dict[str, Array]:

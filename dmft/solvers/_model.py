@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ..equations._descent import Inertia, Update, at_rest, descend, linear_update
 from ..equations._dynamics import Outputs
 from ..equations._kernels import Kernels
+from ..problem._networks import fully_connected
 from ..problem._problem import Batch, Problem
 from ..problem._protocol import Pace
 from ..problem._status import Status
@@ -115,7 +116,8 @@ class Solver(eqx.Module):
         """Refuse what this solver cannot do, and return what the user should be told."""
         if record.two_time:
             raise ValueError("Only FixedPoint has two-time kernels: pass it as the solver")
-        refuse_optimizer(problem, self)
+        if self._pooled:
+            refuse_in_the_limit(problem)
         return ()
 
     def _advice(self, problem: Problem, record: Record) -> str:
@@ -127,26 +129,16 @@ class Solver(eqx.Module):
         return None
 
 
-def refuse_optimizer(problem: Problem, solver: Solver) -> None:
-    if solver._pooled and getattr(problem.training, "optimizer", None) is not None:
+def refuse_in_the_limit(problem: Problem) -> None:
+    fully_connected(problem.network, "The infinite-width limit")
+    if getattr(problem.training, "optimizer", None) is not None:
         raise ValueError(
             "The limit is solved for linear update rules only, so it cannot take an `optimizer`: "
             "use `momentum`, `weight_decay` and `pull`, or solve with FiniteWidth"
         )
 
 
-def over_replicas(run: Any, key: PRNGKeyArray, replicas: int, each: Any = None) -> Any:
-    """`run(key, its part of each)` for every replica.
-
-    A CPU is fastest with one population in cache at a time; an accelerator wants them all.
-    """
-    keys = jax.vmap(lambda number: jax.random.fold_in(key, number))(jnp.arange(replicas))
-    if jax.default_backend() == "cpu":
-        return jax.lax.map(lambda pair: run(*pair), (keys, each))
-    return jax.vmap(run)(keys, each)
-
-
-def in_blocks(evaluate: Any, examples: int, block: int = 256) -> Array:
+def in_blocks(evaluate: Any, examples: int, block: int = 256) -> Any:
     """`evaluate(indices)` for all examples, a block at a time, to bound the memory."""
     blocks = -(-examples // block)
     if blocks == 1:
@@ -154,7 +146,7 @@ def in_blocks(evaluate: Any, examples: int, block: int = 256) -> Array:
     size = -(-examples // blocks)
     indices = jnp.minimum(jnp.arange(blocks * size), examples - 1).reshape(blocks, size)
     results = jax.lax.map(jax.checkpoint(evaluate), indices)
-    return results.reshape(blocks * size, *results.shape[2:])[:examples]
+    return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:examples], results)
 
 
 def as_key(key: PRNGKeyArray | int | None) -> PRNGKeyArray:

@@ -13,7 +13,7 @@ from ..equations._couplings import Matrix, SampledCoupling
 from ..equations._dynamics import Neurons, Outputs, Parameters, Wiring, forward, initial_fields
 from ..equations._kernels import sample_kernels
 from ..equations._saddle_point import SaddlePoint
-from ..problem._networks import MLP, hidden_scales
+from ..problem._networks import Network, hidden_scales
 from ..problem._problem import Batch, Problem
 from ..problem._protocol import Pace
 from ..problem._status import Code, code_if
@@ -155,7 +155,7 @@ class PopulationStage(Stage):
 
 def inspect(
     problem: Problem,
-    network: MLP,
+    network: Network,
     record: Record,
     outputs: Outputs,
     preactivations: Any,

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..problem._arrays import scalar, whole
-from ..problem._networks import MLP, hidden_scales
+from ..problem._networks import MLP, fully_connected, hidden_scales
 from ._finite_width import FiniteWidth
 
 
@@ -34,6 +34,7 @@ def raw_parameters(
     Args:
         parameterization, base_width: as for `FiniteWidth`.
     """
+    fully_connected(network, "`raw_parameters`")
     solver = FiniteWidth(width=width, parameterization=parameterization, base_width=base_width)
     richness = float(solver._richness(network))
     if richness == 0:

@@ -6,15 +6,14 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..problem._arrays import known, precision, unreachable
 from ..problem._checks import check
-from ..problem._networks import MLP
+from ..problem._networks import Network
 from ..problem._problem import Problem, assemble
-from ..problem._status import Code, SolveError, Status
+from ..problem._status import Code, SolveError, Status, guarded
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
 from ._budget import record_bytes, refuse_if_too_large
@@ -24,12 +23,14 @@ from ._kinks import Settings, through_kinks
 from ._measure import measure
 from ._model import Solver, as_key
 from ._record import Record, Timeline, timeline
+from ._refine import refined
 from ._settings import describe
+from ._sharding import check_mesh
 from ._solution import Solution
 
 
 def solve(
-    network: MLP,
+    network: Network,
     tasks: Task | Sequence[Task],
     training: Training,
     solver: Solver | None = None,
@@ -57,21 +58,25 @@ def solve(
     if checkpoint is not None:
         solver = continuing(checkpoint, network, tasks, solver)
     solver, key = Causal() if solver is None else solver, as_key(key)
-    while True:
-        settings = network, tasks, training, solver, checkpoint
-        shapes, marks, notes, _ = _plan(settings, record)
-        solution = _solve(settings, record, marks, notes, key)
-        larger = solver._enlarged(shapes)
-        if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
-            break
-        solver = larger
-    for text in notes:
+
+    def attempt(solver: Solver) -> Solution:
+        while True:
+            settings = network, tasks, training, solver, checkpoint
+            shapes, marks, notes, _ = _plan(settings, record)
+            solution = _solve(settings, record, marks, notes, key)
+            larger = solver._enlarged(shapes)
+            if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
+                return solution
+            solver = larger
+
+    solution = refined(attempt, solver) if getattr(solver, "tolerance", None) else attempt(solver)
+    for text in solution.notes:
         warnings.warn(text, stacklevel=2)
-    return _raise_on_failure(solution) if throw else solution
+    return guarded(solution, solution.status.ok, _raise, solution.status) if throw else solution
 
 
 def plan(
-    network: MLP, tasks: Sequence[Task], training: Training, solver: Solver, record: Record
+    network: Network, tasks: Sequence[Task], training: Training, solver: Solver, record: Record
 ) -> tuple[Problem, Timeline, float]:
     """Refuse what `solve` would, and give the problem's shapes, its records and its bytes."""
     tasks, training = check(network, tasks, training)
@@ -87,6 +92,7 @@ def _plan(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[
         raise TypeError(f"`record` must be a dmft.Record, not {type(record).__name__}")
     if isinstance(training, GradientFlow) and (training.rtol or 1) < 4 * precision():
         raise unreachable("rtol", training.rtol, 4 * precision())
+    check_mesh(solver)
     shapes = eqx.filter_eval_shape(_assemble, network, tasks, training, checkpoint)
     marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
     working = solver._bytes(shapes, record)
@@ -133,22 +139,6 @@ def _is(status: Status, code: Code) -> bool:
     return seen is not None and bool(seen == code)
 
 
-def _raise_on_failure(solution: Solution) -> Solution:
-    status = jax.lax.stop_gradient(solution.status)
-    if known(status.code) is not None:
-        _raise(status)
-        return solution
-    # The check yields a factor of 1, so that neither a value nor a derivative can skip it.
-    one = jnp.ones(())
-    factor = jax.lax.cond(
-        status.ok,
-        lambda: one,
-        lambda: jax.pure_callback(_raise, one, status, vmap_method="broadcast_all"),
-    )
-    return jax.tree.map(lambda x: x * factor if eqx.is_inexact_array(x) else x, solution)
-
-
-def _raise(status: Status) -> np.ndarray:
+def _raise(status: Status) -> None:
     if not np.all(np.asarray(status.code) == Code.SUCCESS):
         raise SolveError(status.message)
-    return np.ones_like(status.stable_rate)

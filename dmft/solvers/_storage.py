@@ -1,6 +1,7 @@
 """A Solution as an xarray Dataset, and as a netCDF file. docs/files.md describes the format."""
 
 import dataclasses
+import hashlib
 import importlib.metadata
 import io
 import json
@@ -17,6 +18,7 @@ from ..problem._status import Status
 from ._settings import Description
 
 FORMAT_VERSION = 1
+_SEAL = b"dmft sha256:"  # and the digest of all that comes before it
 
 _SPLITS = ("", "test_", "validation_")
 _PAIR, _TWO = ("example", "example_2"), ("step", "example")
@@ -170,15 +172,21 @@ def write(dataset: Any, path: str | os.PathLike) -> None:
     encoding = {name: {"fletcher32": True} for name in arrays if dataset[name].dtype.kind in "fi"}
     buffer = io.BytesIO()
     dataset.to_netcdf(buffer, engine="h5netcdf", encoding=encoding)
+    buffer.seek(0, io.SEEK_END)
+    buffer.write(_SEAL + hashlib.sha256(buffer.getbuffer()).digest())
     write_atomically(pathlib.Path(path), buffer.getbuffer())
 
 
 def read(path: str | os.PathLike) -> Any:
     import xarray
 
-    data = io.BytesIO(pathlib.Path(path).read_bytes())
+    data = pathlib.Path(path).read_bytes()
+    # HDF5 does not check all of a file, and can hang or crash on what it misses.
+    body, seal, digest = data[: -32 - len(_SEAL)], data[-32 - len(_SEAL) : -32], data[-32:]
+    if seal == _SEAL and hashlib.sha256(body).digest() != digest:
+        raise ValueError(f"{path} is not a whole netCDF file (it has changed since it was saved)")
     try:
-        dataset = xarray.load_dataset(data, engine="h5netcdf")
+        dataset = xarray.load_dataset(io.BytesIO(data), engine="h5netcdf")
     except Exception as error:  # HDF5 reports damage in many ways
         raise ValueError(f"{path} is not a whole netCDF file ({error})") from None
     if dataset.attrs.get("format") != "dmft.Solution":

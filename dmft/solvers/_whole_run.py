@@ -19,7 +19,7 @@ from ..equations._saddle_point import Paths, SaddlePoint, distance, precondition
 from ..equations._two_time import second_moment
 from ..problem._activations import blunted
 from ..problem._arrays import Scalar, frozen, root
-from ..problem._networks import MLP
+from ..problem._networks import Network
 from ..problem._problem import Problem
 from ..problem._status import Code, code_if, note, success
 from ._course import Course, clocks, past_size
@@ -226,7 +226,7 @@ def _steps_taken(window: Window, order: OrderParameters) -> dict[str, Array]:
 
 
 def _two_time(
-    network: MLP, order: OrderParameters, paths: Paths, rows: slice, past: int
+    network: Network, order: OrderParameters, paths: Paths, rows: slice, past: int
 ) -> TwoTime:
     features = [layer.features[:, rows] for layer in paths.layers]
     gradients = [gradient[:, :, rows].swapaxes(1, 2) for gradient in paths.gradients]

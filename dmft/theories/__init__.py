@@ -1,5 +1,5 @@
 """Closed forms and low-dimensional theories, one module each."""
 
-from . import similarity, small_richness
+from . import committee, constant_solution, similarity, small_richness, unlearning
 
-__all__ = ["similarity", "small_richness"]
+__all__ = ["committee", "constant_solution", "similarity", "small_richness", "unlearning"]

@@ -15,7 +15,7 @@ LONG = dmft.GradientDescent(learning_rate=0.4, steps=60)
 
 def test_the_same_draws_give_causals_answer_to_the_tolerance():
     problem = dmft.MLP(activation="tanh", richness=2), random_tasks(), LONG
-    iterated = dmft.solve(*problem, dmft.FixedPoint(tolerance=1e-5, **SMALL))
+    iterated = dmft.solve(*problem, dmft.FixedPoint(residual_tolerance=1e-5, **SMALL))
     causal = dmft.solve(*problem, dmft.Causal(**SMALL))
     assert np.abs(iterated.replicas.outputs - causal.replicas.outputs).max() < 1e-4
     residuals = iterated.stats["residuals"]
@@ -123,4 +123,4 @@ def test_a_problem_too_large_for_two_time_kernels_is_refused():
 
 def test_a_tolerance_beyond_float32_is_refused():
     with pytest.raises(ValueError, match="finer than float32"):
-        dmft.solve(dmft.MLP(), random_tasks(), DESCENT, dmft.FixedPoint(tolerance=1e-9))
+        dmft.solve(dmft.MLP(), random_tasks(), DESCENT, dmft.FixedPoint(residual_tolerance=1e-9))

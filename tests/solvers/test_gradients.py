@@ -84,7 +84,7 @@ def case(name, *marks, **options):
     "options",
     [
         case("Causal", solver=CAUSAL),
-        case("FixedPoint", slow, solver=dmft.FixedPoint(tolerance=1e-13, **SMALL)),
+        case("FixedPoint", slow, solver=dmft.FixedPoint(residual_tolerance=1e-13, **SMALL)),
         case("FiniteWidth", slow, solver=dmft.FiniteWidth(width=32, replicas=2), depth=2),
         case("lazy", solver=dmft.Exact(), richness=0),
         case("lazy Causal", slow, solver=CAUSAL, richness=0),
@@ -93,7 +93,9 @@ def case(name, *marks, **options):
         case(
             "deep FixedPoint",
             slow,
-            solver=dmft.FixedPoint(samples=256, replicas=1, tolerance=1e-11, max_iterations=80),
+            solver=dmft.FixedPoint(
+                samples=256, replicas=1, residual_tolerance=1e-11, max_iterations=80
+            ),
             depth=2,
         ),
         case("Causal flow", slow, solver=CAUSAL, flow="reverse"),
@@ -117,11 +119,11 @@ def test_every_setting_matches_finite_differences(options):
     ("solver", "depth", "flow"),
     [
         pytest.param(CAUSAL, 1, False, marks=slow),
-        pytest.param(dmft.FixedPoint(tolerance=1e-13, **SMALL), 1, False, marks=slow),
+        pytest.param(dmft.FixedPoint(residual_tolerance=1e-13, **SMALL), 1, False, marks=slow),
         pytest.param(dmft.Causal(rank=40, **SMALL), 2, False, marks=slow),
         pytest.param(CAUSAL, 1, True, marks=slow),
         pytest.param(
-            dmft.FixedPoint(samples=256, replicas=1, tolerance=1e-11), 2, False, marks=slow
+            dmft.FixedPoint(samples=256, replicas=1, residual_tolerance=1e-11), 2, False, marks=slow
         ),
     ],
 )

@@ -1,0 +1,80 @@
+"""Replicas and samples over the devices of the mesh that `jax.set_mesh` has made current."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, PartitionSpec
+from jaxtyping import PRNGKeyArray
+
+Tree = TypeVar("Tree")
+
+
+def check_mesh(solver: Any) -> None:
+    mesh = jax.sharding.get_abstract_mesh()
+    if AxisType.Explicit in mesh.axis_types:
+        raise ValueError(
+            "The mesh must have Auto axes, and `jax.make_mesh` gives Explicit ones: build it with "
+            "`jax.sharding.Mesh(devices, names)`"
+        )
+    for axis, name in (("replicas", "replicas"), ("samples", "samples"), ("samples", "width")):
+        if getattr(solver, name, 0) % _devices(axis):
+            raise ValueError(
+                f"`{name}` is {getattr(solver, name)}, which does not divide among the "
+                f"{_devices(axis)} devices on the mesh's {axis!r} axis"
+            )
+
+
+def _devices(axis: str) -> int:
+    return jax.sharding.get_abstract_mesh().shape.get(axis, 1)
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def at_once(replicas: int) -> float:
+    """How many populations one memory holds at a time."""
+    return (
+        _devices("replicas") if _on_cpu() else replicas / _devices("replicas") / _devices("samples")
+    )
+
+
+def _placed(tree: Tree, spec: Any) -> Tree:
+    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, spec(x)), tree)
+
+
+def over_samples(tree: Tree) -> Tree:
+    """Arrays whose last axis runs over neurons."""
+    if _devices("samples") == 1:
+        return tree
+    return _placed(tree, lambda x: PartitionSpec(*[None] * (x.ndim - 1), "samples"))
+
+
+def everywhere(tree: Tree) -> Tree:
+    """A whole copy on each device, so that every process can read it."""
+    if _devices("replicas") * _devices("samples") == 1:
+        return tree
+    return _placed(tree, lambda _: PartitionSpec())
+
+
+def over_replicas(run: Any, key: PRNGKeyArray, replicas: int, each: Any = None) -> Any:
+    """`run(key, its part of each)` for every replica.
+
+    A CPU is fastest with one population in cache at a time; an accelerator wants them all.
+    """
+    keys = jax.vmap(lambda number: jax.random.fold_in(key, number))(jnp.arange(replicas))
+    devices = _devices("replicas")
+    if devices == 1:
+        if _on_cpu():
+            return everywhere(jax.lax.map(lambda pair: run(*pair), (keys, each)))
+        return everywhere(jax.vmap(run)(keys, each))
+
+    def together(pairs: Any) -> Any:
+        pairs = _placed(pairs, lambda _: PartitionSpec("replicas"))
+        return jax.vmap(run, spmd_axis_name="replicas")(*pairs)
+
+    size = devices if _on_cpu() else replicas
+    rounds = jax.tree.map(lambda x: x.reshape(replicas // size, size, *x.shape[1:]), (keys, each))
+    found = everywhere(jax.lax.map(together, rounds))
+    return jax.tree.map(lambda x: x.reshape(replicas, *x.shape[2:]), found)

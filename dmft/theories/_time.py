@@ -1,0 +1,83 @@
+"""How the theories move through time: equations by diffrax, and simulations by steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from ..problem._arrays import known, precision, real, whole
+from ..problem._status import SolveError, Tree, guarded
+from ..solvers._estimate import mean_of
+from ..solvers._model import as_key
+
+Times = Float[Array, " time"]
+
+
+def as_times(value: Any) -> Times:
+    times = jnp.atleast_1d(real(value, "times", minimum=0.0))
+    if times.ndim > 1 or not times.size or known(jnp.any(jnp.diff(times) < 0)):
+        raise ValueError("`times` must be a list of times that never falls, such as [0, 1, 10]")
+    return times
+
+
+def integrate(
+    velocity: Callable[[Any], Any], state: Tree, times: Times, *, stiff: bool = False
+) -> tuple[Tree, Bool[Array, ""]]:
+    """The state at `times`, counted from 0, and whether it got there. It is NaN where it did not.
+
+    The accuracy is near what the float type allows, since plateaus amplify an early error.
+    """
+    import diffrax  # it is slow to import
+
+    accuracy = max(20 * precision(), 1e-10)
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(lambda _, state, __: velocity(state)),
+        (diffrax.Kvaerno5 if stiff else diffrax.Tsit5)(scan_kind="bounded"),
+        t0=0.0,
+        t1=times[-1],
+        dt0=1e-3,
+        y0=state,
+        saveat=diffrax.SaveAt(ts=times),
+        stepsize_controller=diffrax.PIDController(rtol=accuracy, atol=accuracy / 100),
+        adjoint=diffrax.DirectAdjoint(),
+        max_steps=16**4,
+        throw=False,
+    )
+    path = jax.tree.map(lambda y: jnp.where(jnp.isinf(y), jnp.nan, y), solution.ys)
+    finite = jnp.stack([jnp.isfinite(y).all() for y in jax.tree.leaves(path)]).all()
+    return path, finite & (solution.result == diffrax.RESULTS.successful)
+
+
+def required(result: Tree, ok: Bool[Array, ""], message: str, error: type = SolveError) -> Tree:
+    def check(ok: Array) -> None:
+        if not np.all(ok):
+            raise error(message)
+
+    return guarded(result, ok, check, ok)
+
+
+def stepped(
+    step: Callable[[Any, Array], Any],
+    observe: Callable[[Any], Any],
+    state: Any,
+    counts: Int[Array, " time"],
+) -> Any:
+    """`observe(state)` after each of `counts` calls of `step(state, number)`."""
+
+    def advance(state: Any, span: Array) -> tuple[Any, Any]:
+        state = jax.lax.fori_loop(span[0], span[1], lambda n, state: step(state, n), state)
+        return state, observe(state)
+
+    counts = jnp.round(counts).astype(jnp.int32)
+    return jax.lax.scan(advance, state, jnp.stack([jnp.pad(counts[:-1], (1, 0)), counts], 1))[1]
+
+
+def replicated(run: Callable[[PRNGKeyArray], Any], replicas: int, key: Any, message: str) -> Any:
+    """What `run` returns, with an Estimate over independent runs in place of each array."""
+    keys = jax.random.split(as_key(key), whole(replicas, "replicas"))
+    found = jax.lax.map(run, keys)
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(found)]).all()
+    return jax.tree.map(mean_of, required(found, finite, message))

@@ -1,0 +1,1 @@
+"""One script for each scientific question. Run one as `python -m experiments.NAME`."""

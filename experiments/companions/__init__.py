@@ -1,0 +1,1 @@
+"""The companion theories beside real training, and the geometry of what the limit learns."""

@@ -1,0 +1,155 @@
+"""The paper's two settings, and tables of what is measured on them.
+
+Every table has an axis `draw`. A draw has its own images, permutations and initial weights, so the
+scatter over draws holds both the data's and the seeds'.
+"""
+
+import argparse
+import functools
+import itertools
+import pathlib
+import tomllib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas
+import xarray
+from rich.progress import track
+
+import dmft
+from dmft.analysis import average, feature_evolution, forgetting, learning
+
+from .._common import images, write
+
+Options = argparse.Namespace
+READOUTS = ("Gaussian", "zero")
+RICHNESS = (0.001, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 1.0, 2.0)
+
+
+def sized(options: Options, quick: Any, standard: Any, full: Any = None) -> Any:
+    return dict(quick=quick, standard=standard, full=full or standard)[options.size]
+
+
+def table(options: Options, name: str, point: Callable[..., dict], **axes: Any) -> xarray.Dataset:
+    """`point` at every combination. The quick size keeps the two ends of each axis."""
+    if options.quick:
+        axes = {axis: [*dict.fromkeys([values[0], values[-1]])] for axis, values in axes.items()}
+    if not (options.reuse and (options.out / f"{name}.csv").exists()):
+        grid = [dict(zip(axes, one, strict=True)) for one in itertools.product(*axes.values())]
+        write(options, name, [values | point(**values) for values in track(grid, name)])
+    return pandas.read_csv(options.out / f"{name}.csv").set_index([*axes]).to_xarray()
+
+
+def draws(options: Options, standard: int = 6) -> range:
+    return range(sized(options, 2, standard, 32))
+
+
+@functools.lru_cache(maxsize=256)
+def permuted(quick: bool, draw: int, validation: int = 0, **sequence: Any) -> list[dmft.Task]:
+    """3 images of each digit, whose value is the target.
+
+    Networks see only the images' Gram matrix, and its square root has far fewer columns.
+    """
+    tasks = dmft.data.permuted(
+        images(quick),
+        per_class=3,
+        test_per_class=validation or 1,
+        target="label",
+        seed=draw,
+        **sequence,
+    )
+    if validation:  # from the test images, which these experiments use for nothing else
+        return [dmft.Task(task.x, task.y, validation=task.test) for task in tasks]
+    x = np.concatenate([np.reshape(task.x, (30, -1)) for task in tasks])
+    y, owner = np.concatenate([task.y for task in tasks]), np.arange(len(x)) // 30
+    return dmft.data.from_gram(x @ x.T / x.shape[1], y, task=owner)
+
+
+def mlp(richness: float, readout: str, **network: Any) -> dmft.MLP:
+    return dmft.MLP(richness=richness, readout_init=float(readout == "Gaussian"), **network)
+
+
+def descent(options: Options, **changes: Any) -> dmft.GradientDescent:
+    return dmft.GradientDescent(
+        **dict(learning_rate=0.25, steps=sized(options, 20, 1000)) | changes
+    )
+
+
+def limit(options: Options) -> dmft.Causal:
+    return dmft.Causal(samples=sized(options, 128, 1024), replicas=3)
+
+
+def measure(
+    options: Options,
+    network: dmft.MLP,
+    draw: int,
+    training: Any = None,
+    solver: Any = None,
+    **sequence: Any,
+) -> dict[str, float]:
+    """The metrics of one run on the infinite-width setting. They are NaN if it diverges."""
+    solution = dmft.solve(
+        network,
+        permuted(options.quick, draw, **sequence),
+        training or descent(options),
+        solver or limit(options),
+        record=dmft.Record(per_phase=1, kernels=True),
+        key=draw,
+        throw=False,
+    )
+    metrics = (learning, forgetting, average, feature_evolution)
+    found = {metric.__name__: metric(solution) for metric in metrics}
+    stderr = found["average"].stderr
+    values = {name: float(one) if solution.status else np.nan for name, one in found.items()}
+    return values if stderr is None else values | dict(average_stderr=stderr)
+
+
+def richness_sweep(options: Options) -> xarray.Dataset:
+    def point(draw: int, readout: str, richness: float) -> dict:
+        return measure(options, mlp(richness, readout), draw)
+
+    axes = dict(draw=draws(options, 16), readout=READOUTS, richness=RICHNESS)
+    return table(options, "limit_by_richness", point, **axes)
+
+
+_SMALLER = dict(
+    quick=dict(
+        data=dict(name="digits", per_class=4, test_per_class=2),
+        network=dict(depth=3),
+        training=dict(learning_rate=1, epochs=1, batch_size=4),
+        solver=dict(width=4),
+    ),
+    # At this size the paper's rate of 30 diverges from a richness of 1.
+    standard=dict(
+        data=dict(per_class=200, test_per_class=50),
+        training=dict(learning_rate=2, batch_size=32),
+        solver=dict(width=16),
+    ),
+    full={},
+)
+
+
+def resnet(options: Options, draw: int, **changes: dict[str, Any]) -> dict[str, float]:
+    """The metrics of one run of resnet.toml, with `changes` to its tables."""
+    path = pathlib.Path(__file__).with_name("resnet.toml")
+    study = tomllib.loads(path.read_text("utf-8"))
+    del study["sweep"]
+    seeds = {section: dict(seed=draw) for section in ("data", "training", "solver")}
+    for layer in (_SMALLER[options.size], seeds, changes):
+        study |= {section: study[section] | keys for section, keys in layer.items()}
+    if "folder" in study["data"]:
+        study["data"]["folder"] = path.parent / study["data"]["folder"]
+        study["data"].pop("name", None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This is a subset")
+        found = dmft.studies.run(study, progress=False)
+    names = dict(
+        forgetting="forgetting_test_accuracy",
+        average="average_test_accuracy",
+        learning="learning_test_accuracy",
+        feature_evolution="feature_evolution",
+    )
+    values = {name: float(found[own]) for name, own in names.items() if own in found}
+    return values | {name: 1 - values[name] for name in ("average", "learning")}  # errors

@@ -1,0 +1,101 @@
+"""Intervals from resampling the draws, and curves with their bands."""
+
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+import xarray
+from scipy.stats import t as student
+
+Table = xarray.DataArray
+LABELS = dict(
+    forgetting="forgetting (rise in loss)",
+    average="average final loss",
+    learning="loss on a task just learned",
+    feature_evolution="feature evolution (1 − CKA)",
+)
+RESNET_LABELS = LABELS | dict(
+    forgetting="forgetting (fall in test accuracy)", average="average final test error"
+)
+
+
+def resampled(values: Table) -> Table:
+    """The mean over draws, and then those of 4,000 resamplings, which are alike in every table."""
+    count = values.sizes["draw"]
+    picks = np.random.default_rng(0).integers(count, size=(4000, count))
+    picks = xarray.DataArray(np.vstack([np.arange(count), picks]), dims=("resampling", "pick"))
+    return values.isel(draw=picks).mean("pick", skipna=False)
+
+
+def _along_richness(function: Callable, values: Table) -> Table:
+    grid = np.log(values["richness"].values)
+    return np.exp(
+        xarray.apply_ufunc(
+            lambda y: function(grid, y), values, input_core_dims=[["richness"]], vectorize=True
+        )
+    )
+
+
+def best(values: Table) -> Table:
+    """γ*: the vertex of a parabola in log γ through the lowest point and its neighbours."""
+
+    def vertex(x: np.ndarray, y: np.ndarray) -> float:
+        k = np.argmin(np.nan_to_num(y, nan=np.inf))
+        if k in (0, len(x) - 1) or np.isnan(y[k - 1 : k + 2]).any():
+            return x[k]
+        left, right = np.diff(y[k - 1 : k + 2]) / np.diff(x[k - 1 : k + 2])
+        return (x[k - 1] + x[k]) / 2 - left * (x[k + 1] - x[k - 1]) / 2 / (right - left)
+
+    return _along_richness(vertex, values)
+
+
+def onset(values: Table) -> Table:
+    """The richness at which a curve has made a quarter of its rise from the laziest value."""
+
+    def crossing(x: np.ndarray, y: np.ndarray) -> float:
+        level = y[0] + (np.nanmax(y) - y[0]) / 4
+        k = max(1, np.argmax(y > level))
+        return np.interp(level, y[k - 1 : k + 1], x[k - 1 : k + 1])
+
+    return _along_richness(crossing, values)
+
+
+def report(title: str, statistic: Table) -> None:
+    """Print a resampled statistic with its 95% interval."""
+    low, high = statistic.quantile([0.025, 0.975], "resampling")
+    columns = {"value": statistic.isel(resampling=0), "2.5%": low, "97.5%": high}
+    found = xarray.Dataset({name: one.reset_coords(drop=True) for name, one in columns.items()})
+    frame = found.to_dataframe() if found.dims else found.expand_dims(all=[""]).to_dataframe()
+    print(f"\n{title}\n{frame.to_string(float_format='{:.3g}'.format)}")
+
+
+def transfer(title: str, values: Table, axis: str) -> None:
+    """γ* transfers if its ratio to that at the last value is within a factor of 2, at 95%."""
+    found = best(resampled(values))
+    report(f"{title}: γ*", found)
+    ratio = found.isel({axis: slice(-1)}) / found.isel({axis: -1}, drop=True)
+    report(f"{title}: γ* over that at {axis} {values[axis].values[-1]:g}", ratio)
+
+
+def curves(
+    axes: Any, values: Table, title: str, along: str = "richness", labels: dict = LABELS
+) -> None:
+    """Means with 95% bands over draws, and a line for each value of the remaining axis."""
+    (by,) = set(values.dims) - {along, "draw"} or {None}
+    lines = [(None, values)] if by is None else values.groupby(by)
+    shades = matplotlib.colormaps["viridis"](np.linspace(0.8, 0.1, len(lines)))
+    for (value, line), shade in zip(lines, shades, strict=True):
+        line, count = line.squeeze(drop=True), values.sizes["draw"]
+        mean = line.mean("draw", skipna=False)
+        half = student.ppf(0.975, count - 1) * line.std("draw", ddof=1) / count**0.5
+        label = value if isinstance(value, str | None) else f"{by} {value:g}".replace("inf", "∞")
+        axes.fill_between(line[along], mean - half, mean + half, color=shade, alpha=0.18, lw=0)
+        axes.plot(line[along], mean, "o-", ms=3.5, color=shade, label=label)
+    axes.set(xscale="log", xlabel=f"{along.replace('_', ' ')} (bands: 95%)", title=title)
+    axes.set_ylabel(labels[values.name])
+    if along != "richness":
+        axes.set_xticks(values[along], [f"{value:g}" for value in values[along].values])
+        axes.minorticks_off()
+    if by is not None:
+        axes.legend(fontsize=9)

@@ -1,0 +1,71 @@
+"""Run by test_devices.py in processes of their own: a mesh must give the one-device answer.
+
+on_devices.py                  4 virtual devices
+on_devices.py PORT NUMBER      one of 2 processes, with a device each
+"""
+
+import re
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import dmft
+
+distributed = len(sys.argv) > 1
+jax.config.update("jax_num_cpu_devices", 1 if distributed else 4)
+if distributed:
+    address = f"127.0.0.1:{sys.argv[1]}"
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=int(sys.argv[2]),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+
+rng = np.random.default_rng(0)
+arrays = [(rng.normal(size=(4, 10)), rng.choice([-1.0, 1.0], 4)) for _ in range(2)]
+
+
+def loss(richness, solver, depth=1):
+    network = dmft.MLP(depth=depth, activation="tanh", richness=richness)
+    tasks = [dmft.Task(x, y) for x, y in arrays]
+    training = dmft.GradientDescent(learning_rate=0.4, steps=8)
+    solution = dmft.solve(network, tasks, training, solver, record=dmft.Record(per_phase=1))
+    return solution.loss_matrix[-1, 0]
+
+
+def check(function, **axes):
+    alone = np.array(function(0.7))
+    with jax.set_mesh(Mesh(np.reshape(jax.devices(), [*axes.values()]), tuple(axes))):
+        np.testing.assert_allclose(np.array(function(0.7)), alone, rtol=1e-3)
+
+
+causal = dmft.Causal(samples=384, replicas=4)
+if distributed:
+    check(jax.value_and_grad(lambda richness: loss(richness, causal)), replicas=2)
+    check(lambda richness: loss(richness, causal), samples=2)
+else:
+    both = dict(replicas=2, samples=2)
+    check(jax.value_and_grad(lambda richness: loss(richness, causal)), **both)
+    check(lambda richness: loss(richness, causal, 2), **both)
+    check(lambda richness: loss(richness, dmft.FixedPoint(samples=384, replicas=2)), **both)
+    check(lambda richness: loss(richness, dmft.FiniteWidth(width=64, replicas=2), 2), **both)
+
+    # The work is really divided: the loops carry one replica's half of the samples.
+    with jax.set_mesh(Mesh(np.reshape(jax.devices(), (2, 2)), tuple(both))):
+        text = jax.jit(lambda richness: loss(richness, causal)).lower(0.7).compile().as_text()
+    assert re.search(r"f32\[1,4,192\].* while\(", text)
+
+values = np.array([0.0, 0.3, 0.6, 1.0], np.float32)
+sweep = jax.jit(jax.vmap(lambda richness: loss(richness, causal)))
+alone = np.array(sweep(values))
+mesh = Mesh(np.reshape(jax.devices(), (2, -1)), ("points", "replicas"))
+with jax.set_mesh(mesh):
+    found = sweep(jax.device_put(values, NamedSharding(mesh, PartitionSpec("points"))))
+for shard in found.addressable_shards:
+    assert shard.data.shape == (2,)
+    np.testing.assert_allclose(shard.data, alone[shard.index], rtol=1e-3)
+print("agreed")

@@ -1,0 +1,43 @@
+"""`tolerance=` adds work until the answer is that accurate."""
+
+import jax
+import pytest
+from cases import DESCENT, ENDS, random_tasks, reference, reference_error
+
+import dmft
+
+
+@pytest.mark.parametrize(
+    "kind", [dmft.Causal, pytest.param(dmft.FixedPoint, marks=pytest.mark.slow)]
+)
+def test_a_small_population_grows_until_it_meets_the_reference(kind):
+    case, problem = reference("one_layer_relu")
+    solution = dmft.solve(*problem, kind(samples=64, replicas=4, tolerance=0.005), record=ENDS)
+    assert solution.settings["solver"]["samples"] > 64
+    assert max(solution.stats["error"], solution.stats["bias"]) <= 0.005
+    assert reference_error(case, solution) < 2 * 0.005
+
+
+@pytest.mark.slow
+def test_many_replicas_do_not_hide_the_bias_of_a_tiny_population():
+    case, problem = reference("one_layer_relu")
+    size = dict(samples=8, replicas=2048)
+    plain = dmft.solve(*problem, dmft.Causal(**size), record=ENDS)
+    assert plain.outputs_stderr.max() < 0.015 < reference_error(case, plain)
+    solution = dmft.solve(*problem, dmft.Causal(**size, tolerance=0.015), record=ENDS)
+    assert reference_error(case, solution) < 0.015
+
+
+def test_what_cannot_be_reached_is_refused():
+    def solve(richness=1.0, **options):
+        solver = dmft.Causal(**dict(samples=64, replicas=4) | options)
+        return dmft.solve(dmft.MLP(richness=richness), random_tasks(), DESCENT, solver).loss
+
+    with pytest.raises(ValueError, match="finer than float32"):
+        solve(tolerance=1e-9)
+    with pytest.raises(ValueError, match="would need about"):
+        solve(tolerance=1e-5)
+    with pytest.raises(ValueError, match="at least 4 `replicas`"):
+        solve(tolerance=0.1, replicas=1)
+    with pytest.raises(ValueError, match="cannot work under `jit`"):
+        jax.jit(lambda richness: solve(richness, tolerance=0.1))(1.0)

@@ -1,0 +1,82 @@
+"""A damaged file is read as it was, or refused by a ValueError that names it.
+
+Raw IDX and CIFAR files have no checksum, so there a changed pixel cannot show.
+"""
+
+import gzip
+import io
+import pathlib
+import tarfile
+
+import numpy as np
+import pytest
+import xarray
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dmft
+from dmft.data._formats import CIFAR_BATCHES, read_cifar_archive, read_idx
+
+STORED = pathlib.Path(__file__).parent / "stored" / "solution_v1.nc"
+IMAGES = np.random.default_rng(0).integers(0, 10, (3, 5, 5), np.uint8)
+
+
+def idx(path):
+    header = bytes([0, 0, 8, 3]) + np.array(IMAGES.shape, ">u4").tobytes()
+    path.write_bytes(gzip.compress(header + IMAGES.tobytes()))
+    return lambda: read_idx(path, 3)
+
+
+def cifar(path):
+    with tarfile.open(path, "w:gz") as archive:
+        for name in CIFAR_BATCHES:
+            member = tarfile.TarInfo(name)
+            member.size = 3073
+            archive.addfile(member, io.BytesIO(np.resize(IMAGES, 3073).tobytes()))
+    return lambda: np.array([images for images, _ in read_cifar_archive(path)])
+
+
+def arrays(path):
+    with path.open("wb") as file:
+        np.savez(file, x=IMAGES, y=np.arange(3.0))
+    return lambda: dmft.data.read(path, target="y").x
+
+
+def results(path):
+    dmft.Solution.load(STORED).save(path)
+    return lambda: dmft.Solution.load(path).replicas.ntk
+
+
+@pytest.mark.parametrize("write", [idx, cifar, arrays, results])
+def test_truncated_and_corrupt_files(write, tmp_path):
+    path = tmp_path / "damaged.npz"
+    read = write(path)
+    whole, expected = path.read_bytes(), read()
+    places = st.integers(0, len(whole) - 1)
+
+    @settings(max_examples=150, deadline=None, derandomize=True, database=None)
+    @given(place=places, patch=st.binary(max_size=8))
+    def check(place, patch):
+        path.write_bytes(whole[:place] + patch + whole[place + len(patch) :] * bool(patch))
+        try:
+            found = read()
+        except ValueError as error:
+            assert path.name in str(error)
+        else:
+            np.testing.assert_array_equal(found, expected)
+
+    check()
+
+
+def test_a_header_that_promises_terabytes_is_refused(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, dict(descr="<f8", fortran_order=False, shape=(10**6,) * 2)
+        )
+    with pytest.raises(ValueError, match=r"a\.npy"):
+        dmft.data.read(tmp_path / "a.npy", target=0)
+
+
+def test_a_saved_file_opens_in_plain_xarray(tmp_path):
+    results(tmp_path / "a.nc")
+    assert xarray.load_dataset(tmp_path / "a.nc").equals(xarray.load_dataset(STORED))
