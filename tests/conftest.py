@@ -7,3 +7,11 @@ def _free_compiled_programs():
     """Hundreds of them would otherwise add up to gigabytes."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def quick_compile():
+    """For modules of many small programs, which take far longer to optimise than to run."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

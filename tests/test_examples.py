@@ -8,6 +8,7 @@ import jupytext
 import pandas
 import pytest
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
 

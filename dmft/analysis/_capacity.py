@@ -2,7 +2,9 @@
 
 import bisect
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,9 @@ from ..solvers._estimate import Estimate, jackknife, mean_of
 from ..solvers._solution import Solution
 from ._features import need_kernels
 from ._manifolds import as_manifolds, cone_weights, separable
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _GROUPS = 10  # of draws, for the jackknife
 
@@ -42,6 +47,26 @@ class Geometry:
         return "\n".join(f"{name}: {one}" for name, one in vars(self).items() if one is not None)
 
 
+def _generator(seed: int) -> np.random.Generator:
+    """Not `default_rng(seed)`: a user's own points may have come from that very stream."""
+    return np.random.default_rng([whole(seed, "seed", minimum=0), 0x6361706163697479])
+
+
+def _one_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The matrices are so small that BLAS's threads only wait for each other."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        import scipy.optimize  # noqa: F401 (so that its own BLAS is loaded, and limited too)
+        from threadpoolctl import threadpool_limits
+
+        with threadpool_limits(1, "blas"):
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+@_one_thread
 def manifold_capacity(
     points: Any, labels: Any = None, *, draws: int = 200, center: bool = True, seed: int = 0
 ) -> Geometry:
@@ -55,7 +80,7 @@ def manifold_capacity(
         draws: of t and the labels. Their scatter gives the error bars.
         center: whether to subtract the mean of all points first.
     """
-    manifolds, rng = as_manifolds(points, labels, center), np.random.default_rng(seed)
+    manifolds, rng = as_manifolds(points, labels, center), _generator(seed)
     rows, starts = manifolds
     t = rng.normal(size=(whole(draws, "draws", minimum=_GROUPS), rows.shape[1]))
     anchors, lengths = np.zeros((draws, len(starts), rows.shape[1])), np.zeros(draws)
@@ -122,6 +147,7 @@ def _geometry(
     ]
 
 
+@_one_thread
 def simulated_capacity(
     points: Any, labels: Any = None, *, draws: int = 200, center: bool = True, seed: int = 0
 ) -> Estimate:
@@ -130,7 +156,7 @@ def simulated_capacity(
     Each draw bisects for the fewest dimensions that separate it. Arguments are those of
     `manifold_capacity`, which this approaches as manifolds are added.
     """
-    manifolds, rng = as_manifolds(points, labels, center), np.random.default_rng(seed)
+    manifolds, rng = as_manifolds(points, labels, center), _generator(seed)
     most = manifolds.points.shape[1]
 
     def fewest() -> int:

@@ -55,6 +55,8 @@ def read_cifar_archive(path: pathlib.Path) -> list[Batch]:
                 name = pathlib.PurePosixPath(member.name).name
                 if name in CIFAR_BATCHES and member.isfile() and member.size <= 3073 * 10_000:
                     found[name] = archive.extractfile(member).read()  # type: ignore[union-attr]
+            while archive.fileobj.read(1 << 22):  # gzip checks its sum only at the very end
+                pass
     except (EOFError, gzip.BadGzipFile, tarfile.TarError, zlib.error) as error:
         raise ValueError(
             f"{path} is not a whole archive ({error}). Delete or replace it."

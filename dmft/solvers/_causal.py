@@ -139,7 +139,7 @@ class Causal(Solver):
             return keeping(run, state, record), initial_ntk(population)
 
         run, ntks = over_replicas(replica, key, self.replicas, earlier)
-        run = with_checkpoint(run, problem, self, key, directions)
+        run = with_checkpoint(run, problem, key, directions)
         return corrected(run, ntks, problem, timeline)
 
 

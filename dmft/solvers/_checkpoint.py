@@ -21,19 +21,41 @@ from ._record import Record
 from ._sampling import principal_directions
 
 
+class _Sealed(eqx.Module):
+    """A tree whose functions are static, so that a transformation can return it."""
+
+    arrays: Any
+    rest: Any = eqx.field(static=True)
+
+    @staticmethod
+    def of(tree: Any) -> "_Sealed":
+        arrays, rest = eqx.partition(tree, eqx.is_array)
+        leaves, structure = jax.tree.flatten(rest)
+        return _Sealed(arrays, (tuple(leaves), structure))
+
+    def opened(self) -> Any:
+        return eqx.combine(self.arrays, jax.tree.unflatten(self.rest[1], self.rest[0]))
+
+
 class Checkpoint(eqx.Module):
     """What each replica has learned. Its initial weights are drawn again, from `key`."""
 
-    network: Network
-    solver: Solver
     key: PRNGKeyArray
     states: State | None
-    course: Course | None  # in place of states, from two-time kernels
+    sealed_course: _Sealed  # in place of states, from two-time kernels
     directions: Float[Array, "direction input"] | None
     carried: Float[Array, "carried input+1"] | None  # the examples whose fields the states hold
     scales: Float[Array, " output"] | None
     inputs: int = eqx.field(static=True)
     outputs: int = eqx.field(static=True)
+    settings: _Sealed = _Sealed.of((None, None))
+
+    network = property(lambda self: self.settings.opened()[0])
+    solver = property(lambda self: self.settings.opened()[1])
+    course = property(lambda self: self.sealed_course.opened())
+
+    def signed(self, network: Network, solver: Solver) -> "Checkpoint":
+        return dataclasses.replace(self, settings=_Sealed.of((network, solver)))
 
 
 def origin(problem: Problem, key: PRNGKeyArray) -> tuple[PRNGKeyArray, Array, State | None]:
@@ -52,7 +74,6 @@ def keeping(run: Run, state: State, record: Record) -> Run:
 def with_checkpoint(
     run: Run,
     problem: Problem,
-    solver: Solver,
     key: PRNGKeyArray,
     directions: Array | None,
     course: Course | None = None,
@@ -61,11 +82,9 @@ def with_checkpoint(
     if run.checkpoint is None and course is None:
         return run
     checkpoint = Checkpoint(
-        problem.network,
-        solver,
         key,
         run.checkpoint,
-        course,
+        _Sealed.of(course),
         directions,
         None if directions is None or course is not None else carried_inputs(problem),
         problem.scales,

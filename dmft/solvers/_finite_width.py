@@ -99,7 +99,7 @@ class FiniteWidth(Solver):
             return keeping(run, state, record)
 
         run = over_replicas(replica, key, self.replicas, earlier)
-        return with_checkpoint(run, problem, self, key, None)
+        return with_checkpoint(run, problem, key, None)
 
 
 def _architecture(problem: Problem) -> Architecture:

@@ -185,7 +185,7 @@ class FixedPoint(Solver):
 
         run, ntks = over_replicas(replica, key, self.replicas, earlier)
         kept = course if record.checkpoint else None
-        run = with_checkpoint(run, problem, self, key, directions, kept)
+        run = with_checkpoint(run, problem, key, directions, kept)
         return corrected(run, ntks, problem, timeline)
 
 

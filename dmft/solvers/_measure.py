@@ -48,7 +48,6 @@ def measure(
     solver: Solver,
     timeline: Timeline,
     notes: tuple[str, ...],
-    description: Description,
     task_names: tuple[str, ...],
 ) -> Solution:
     seen = dataclasses.replace(run.observations, outputs=problem.at_heads(run.observations.outputs))
@@ -91,7 +90,7 @@ def measure(
         _left_out=left_out,
         _checkpoint=run.checkpoint,
         _context=_context(problem),
-        _description=description,
+        _description=Description("{}"),
         task_names=task_names,
         phase_ends=timeline.phase_ends,
         task_sizes=problem.sizes[0],

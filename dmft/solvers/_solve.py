@@ -1,5 +1,6 @@
 """The one entry point. Its compiled core has no callbacks: a thin wrapper checks and raises."""
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -111,22 +112,25 @@ def _solve(
     def core(settings: Settings, key: PRNGKeyArray) -> Solution:
         network, tasks, training, solver, checkpoint = settings
         problem = assemble(network, tasks, training, checkpoint)
-        description = describe(
-            network=network,
-            tasks=[_outline(task) for task in tasks],
-            training=training,
-            solver=solver,
-            record=record,
-            key=jax.random.key_data(checkpoint.key if checkpoint else key),
-            continued=checkpoint is not None,
-        )
         names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
         run = solver._run(problem, record, marks, key)
-        return measure(run, problem, solver, marks, notes, description, names)
+        return measure(run, problem, solver, marks, notes, names)
 
-    if settings[0].activation.kinked and not settings[3]._exact:
-        return through_kinks(settings, key, core=core)
-    return core(settings, key)
+    network, tasks, training, solver, start = settings
+    kinked = network.activation.kinked and not solver._exact
+    solution = through_kinks(settings, key, core=core) if kinked else core(settings, key)
+    # Settings join last, since a derivative through a kink solves with another network.
+    description = describe(
+        network=network,
+        tasks=[_outline(task) for task in tasks],
+        training=training,
+        solver=solver,
+        record=record,
+        key=jax.random.key_data(start.key if start else key),
+        continued=start is not None,
+    )
+    checkpoint = solution._checkpoint and solution._checkpoint.signed(network, solver)
+    return dataclasses.replace(solution, _checkpoint=checkpoint, _description=description)
 
 
 def _outline(task: Task) -> dict[str, Any]:

@@ -31,11 +31,15 @@ def integrate(
     The accuracy is near what the float type allows, since plateaus amplify an early error.
     """
     import diffrax  # it is slow to import
+    import optimistix
 
     accuracy = max(20 * precision(), 1e-10)
+    # diffrax's own root finder takes a stage that starts within rounding of its root to diverge.
+    newton: Any = optimistix.Newton(rtol=accuracy, atol=accuracy)
+    implicit = diffrax.Kvaerno5(scan_kind="bounded", root_finder=newton)
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(lambda _, state, __: velocity(state)),
-        (diffrax.Kvaerno5 if stiff else diffrax.Tsit5)(scan_kind="bounded"),
+        implicit if stiff else diffrax.Tsit5(scan_kind="bounded"),
         t0=0.0,
         t1=times[-1],
         dt0=1e-3,

@@ -169,8 +169,21 @@ def trajectory(student: Any, teacher: Any, initial_scale: ArrayLike, times: Any)
     return required(path, ok, _FAILED)
 
 
-@jax.jit
 def _solve(pair: _Pair, scale: Scalar, times: Times) -> tuple[Trajectory, Bool[Array, ""]]:
+    """float32 cannot hold so stiff a state on its manifold past τ ≈ 10⁵, so it is used only where
+    a transformation, or a TPU, leaves no choice."""
+    try:
+        doubles = jax.tree.map(lambda x: np.asarray(x, float), (pair, scale, times))
+        np.asarray(jnp.negative(scale))  # fails inside `jit`, even on constants
+    except jax.errors.TracerArrayConversionError:
+        return _follow(pair, scale, times)
+    with jax.enable_x64(jax.default_backend() != "tpu"):
+        found = jax.device_get(_follow(*doubles))
+    return jax.tree.map(jnp.asarray, found)
+
+
+@jax.jit
+def _follow(pair: _Pair, scale: Scalar, times: Times) -> tuple[Trajectory, Bool[Array, ""]]:
     (r, a), ok = integrate(pair.velocity, (jnp.zeros(()), scale), times, stiff=True)
     s, _, t, _ = pair.sums(r)
     return Trajectory(times, r, a, a * a * t / 2 - a * s), ok

@@ -84,8 +84,8 @@ def test_the_two_solvers_equal_plain_ones():
 def test_a_kernel_stands_in_for_its_points():
     points = balls(12, 1, 0.7, features=30)
     rows, order = points.reshape(24, -1), np.random.default_rng(0).permutation(24)
-    kernel = manifold_capacity((rows @ rows.T)[order][:, order], order // 2, draws=1000).capacity
-    plain = manifold_capacity(points, draws=1000).capacity
+    kernel = manifold_capacity((rows @ rows.T)[order][:, order], order // 2, draws=2000).capacity
+    plain = manifold_capacity(points, draws=2000).capacity
     assert abs(kernel.value - plain.value) < 4 * np.hypot(kernel.stderr, plain.stderr) < 0.1
 
 

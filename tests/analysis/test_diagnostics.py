@@ -7,6 +7,7 @@ from cases import DESCENT, ENDS, approx, random_tasks, rms
 import dmft
 from dmft.analysis import alignment, attribution, feature_change, sharpness
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 LAZY = dmft.MLP(richness=0)
 
 

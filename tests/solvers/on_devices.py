@@ -15,6 +15,7 @@ import dmft
 
 distributed = len(sys.argv) > 1
 jax.config.update("jax_num_cpu_devices", 1 if distributed else 4)
+jax.config.update("jax_disable_most_optimizations", True)  # to compile sooner
 if distributed:
     address = f"127.0.0.1:{sys.argv[1]}"
     jax.distributed.initialize(

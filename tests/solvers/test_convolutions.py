@@ -10,6 +10,7 @@ import dmft
 from dmft.problem._problem import assemble
 from dmft.solvers._convolutional import Convolutional
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 WIDTH, OUTPUTS = 6, 4
 
 
@@ -63,7 +64,7 @@ def written_out(network, weights, x, reference):
 def test_training_follows_the_definition(network):
     tasks, training = (
         images(),
-        dmft.GradientDescent(learning_rate=0.05, steps=3, loss="cross_entropy"),
+        dmft.GradientDescent(learning_rate=0.2, steps=3, loss="cross_entropy"),
     )
     solution = dmft.solve(
         network, tasks, training, dmft.FiniteWidth(width=WIDTH, replicas=1), record=ENDS
@@ -83,7 +84,7 @@ def test_training_follows_the_definition(network):
             logits = outputs(weights, x, x)[:, head]
             return -jnp.mean(jnp.sum(y[:, head] * jax.nn.log_softmax(logits), axis=1))
 
-        rate = 0.05 * network.richness**2 * WIDTH
+        rate = 0.2 * network.richness**2 * WIDTH
         return jax.tree.map(lambda w, g: w - rate * g, weights, jax.grad(loss)(weights))
 
     everything = jnp.concatenate([task.x for task in tasks])
@@ -130,6 +131,7 @@ def test_a_checkpoint_keeps_batch_norms_statistics_and_kernels_are_recorded():
     assert len(dmft.plots.kernels(solution).axes) == 4
 
 
+@pytest.mark.slow
 def test_only_mup_keeps_an_mlps_updates_across_widths():
     tasks, training = images((8,)), dmft.GradientDescent(learning_rate=0.5, steps=2)
     for parameterization, expected in (("mup", 0), ("neural_tangent", -0.5)):

@@ -9,6 +9,7 @@ from cases import DESCENT, ENDS, approx, random_tasks
 
 import dmft
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.slow
 SMALL = dict(samples=128, replicas=3)
 CAUSAL = dmft.Causal(**SMALL)

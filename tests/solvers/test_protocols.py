@@ -196,6 +196,22 @@ def test_going_on_from_a_checkpoint_is_one_longer_training(depth, inputs, solver
 
 
 @slow
+def test_a_relu_checkpoint_crosses_jit_and_carries_a_gradient():
+    tasks, solver = random_tasks(), dmft.Causal(samples=2048, replicas=1)
+
+    def loss(x, whole):
+        first, network = dmft.Task(x, tasks[0].y), dmft.MLP()
+        if whole:
+            return dmft.solve(network, [first, tasks[1]], DESCENT, solver, record=ENDS).loss[-1, 0]
+        start = jax.jit(lambda task: dmft.solve(network, task, DESCENT, solver, record=KEEP))(first)
+        second = dataclasses.replace(DESCENT, phases=[1])
+        return dmft.solve(network, [first, tasks[1]], second, record=ENDS, start=start).loss[-1, 0]
+
+    apart, together = (jax.grad(loss)(tasks[0].x, whole) for whole in (False, True))
+    assert rms(apart, together) < 0.25 * rms(together)
+
+
+@slow
 def test_an_optax_optimizer_sees_the_raw_weights():
     network, (task, _) = dmft.MLP(activation="tanh", richness=0.5), random_tasks()
     optimizer = optax.adamw(0.05, weight_decay=0.1)

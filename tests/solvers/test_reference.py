@@ -35,7 +35,7 @@ def test_paper(solver):
 def test_fixed_point_converges_on_the_papers_setting(richness):
     training = dmft.GradientDescent(learning_rate=0.25, steps=1000)
     problem = dmft.MLP(richness=richness), paper_tasks(), training
-    iterated, causal = (dmft.solve(*problem, s(samples=1024, replicas=4)) for s in SAMPLERS)
+    causal, iterated = (dmft.solve(*problem, s(samples=1024, replicas=4)) for s in SAMPLERS)
     assert iterated.stats["residuals"][:, -1].max() <= 1e-4
     assert rms(iterated.outputs, causal.outputs) < rms(causal.outputs_stderr)
 

@@ -1,6 +1,5 @@
 """`solve` and its keys, its compilations and its failures."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +8,7 @@ from cases import DESCENT, ENDS, random_tasks, rms
 
 import dmft
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 SOLVER = dmft.Causal(samples=512, replicas=8)
 TASKS = random_tasks()
 

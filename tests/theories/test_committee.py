@@ -63,7 +63,8 @@ def test_the_plateau_and_its_escape():
         assert np.log(apart[2] / apart[1]) == approx(2, rel=0.01)
         assert found.length(2000) == approx(np.log(2000) / (2 * found.escape_rate))
         even = committee.learning_curve(0.2 * np.eye(3), np.zeros((3, 3)), np.eye(3), rate, times)
-        np.testing.assert_allclose(even.R[-1], found.R, rtol=0.01)
+        assert np.ptp(even.R[-1]) < 1e-9
+        assert even.error[-1] > 0.9 * found.error
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from cases import approx, rms
 import dmft
 from dmft.theories import constant_solution as theory
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 X, Y = map(np.asarray, theory.hierarchy())
 
 
