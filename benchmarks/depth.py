@@ -38,12 +38,17 @@ def run(setting: tuple, solver: Any, key: int) -> dict:
     return dict(solution.stats, outputs=solution.replicas.outputs[:, 1:])
 
 
+def measure_cold() -> Timing:
+    return timed(functools.partial(run, problem(), dmft.Causal(replicas=2)), 1)
+
+
 def race() -> None:
     """An ensemble's mean square error is bias² + variance / replicas, and its time is linear.
 
     Wide networks' bias is lost in their scatter, so it is scaled from the narrowest's as 1 / width.
     """
-    truth = run(problem(), dmft.Causal(samples=16384, replicas=24, rank_tolerance=0.02), 1000)
+    truth = run(problem(), dmft.Causal(samples=8192, replicas=32, rank=96), 1000)
+    noise = np.var(truth["outputs"], axis=0, ddof=1).mean() / len(truth["outputs"])
     truth = np.mean(truth["outputs"], axis=0)
     solvers = {
         "Causal()": dmft.Causal(replicas=8),
@@ -53,12 +58,14 @@ def race() -> None:
     }
     for width, replicas in ((64, 256), (128, 64), (256, 32), (512, 16), (1024, 2)):
         solvers[f"width {width:,}"] = dmft.FiniteWidth(width=width, replicas=replicas)
-    found = in_turns({n: functools.partial(run, problem(), s) for n, s in solvers.items()}, 7)
+    found = in_turns({n: functools.partial(run, problem(), s) for n, s in solvers.items()}, 5)
     rows, best, narrowest = [], {}, None
     for name, solver in solvers.items():
         outputs = np.concatenate([result["outputs"] for _, result in found[name]])
         variance = np.var(outputs, axis=0, ddof=1).mean()
-        bias = max(0, np.mean((outputs.mean(axis=0) - truth) ** 2) - variance / len(outputs))
+        bias = max(
+            0, np.mean((outputs.mean(axis=0) - truth) ** 2) - variance / len(outputs) - noise
+        )
         if isinstance(solver, dmft.FiniteWidth):
             narrowest = narrowest or bias * solver.width**2
             bias = narrowest / solver.width**2
@@ -73,7 +80,9 @@ def race() -> None:
     show(f"3 tanh layers, to an RMS error of {TARGET}", columns, rows)
     print(f"Causal is {quartiles(best[dmft.FiniteWidth] / best[dmft.Causal])} times sooner.")
 
-    timing = timed(functools.partial(run, problem(), dmft.FixedPoint(replicas=1)), 2)
+    print(f"Its first solve compiles in {isolated(measure_cold).compile:.1f} s.")
+
+    timing = timed(functools.partial(run, problem(), dmft.FixedPoint(replicas=1)), 1)
     error, spread = rms_error([result["outputs"] for result in timing.results], truth)
     iterations = [int(result["iterations"][0]) for result in timing.results]
     row = [*timing.cells[:2], f"{iterations}", f"{error:.4f} ± {spread:.4f}"]
@@ -96,7 +105,7 @@ def paper() -> None:
 
 def growth() -> None:
     rows = []
-    for depth, samples in ((3, 2048), (5, 2048), (9, 2048), (3, 8192), (3, 32768)):
+    for depth, samples in ((3, 2048), (6, 2048), (3, 8192)):
         solver = dmft.Causal(samples=samples, replicas=2, rank=128)
         timing = timed(functools.partial(run, problem(depth), solver), 3)
         unit = 1e6 * timing.warm / (2 * samples * (depth - 1))
@@ -106,7 +115,7 @@ def growth() -> None:
 
     rows = []
     for activation in ("tanh", "relu"):
-        for examples, steps in ((5, 50), (5, 500), (20, 50), (80, 50)):
+        for examples, steps in ((5, 50), (5, 500), (40, 50)):
             setting = problem(3, activation, examples, steps)
             timing = timed(functools.partial(run, setting, dmft.Causal(replicas=1)), 1)
             rank = max(result["rank"].max() for result in timing.results)

@@ -53,10 +53,8 @@ def cost() -> None:
             1,
         ),
         "Causal, 3 layers": (descent, small, causal, short, 3),
-        "FixedPoint, 3 layers": (descent, small, iterated, short[:40], 3),
         "flow, paper": (functools.partial(flow, False), paper, causal, times, 1),
         "reverse_only flow, paper": (functools.partial(flow, True), paper, causal, times, 1),
-        "reverse_only flow, 3 layers": (functools.partial(flow, True), small, causal, times, 3),
     }
     rows = []
     for name, (kind, tasks, solver, setting, depth) in cases.items():
@@ -75,7 +73,9 @@ def cost() -> None:
 
 def measure_schedule(arrays: list, activation: str) -> Timing:
     tasks = [dmft.Task(x, y) for x, y in arrays]
-    loss = functools.partial(descent, tasks, dmft.Causal(), activation=activation)
+    loss = functools.partial(
+        descent, tasks, dmft.Causal(samples=4096, replicas=2), activation=activation
+    )
     return once(lambda: jax.grad(loss)(jnp.full(2000, 0.25), 0))
 
 
@@ -83,14 +83,14 @@ def memory() -> None:
     arrays, rows = paper_arrays(), []
     tasks, solver = [dmft.Task(x, y) for x, y in arrays], dmft.Causal(samples=4096, replicas=1)
     gradient = jax.jit(jax.grad(functools.partial(descent, tasks, solver, activation="tanh")))
-    for steps in (500, 2000, 32000):
+    for steps in (2000, 32000):
         compiled = gradient.lower(jnp.full(steps, 0.25), jax.random.key(0)).compile()
         size = compiled.memory_analysis().temp_size_in_bytes / 1e6
         rows.append([f"{steps:,}", f"{size:.0f}", f"{size / steps**0.5:.2f}"])
     show("Reverse mode's buffers, 4,096 samples", ["steps", "MB", "MB / √steps"], rows)
     found = isolated(measure_schedule, arrays, "relu")
     show(
-        "A 2,000-step schedule with ReLU and the default Causal()",
+        "A 2,000-step schedule with ReLU and 2 × 4,096 samples",
         ["seconds", "peak (MB)"],
         [[f"{found.warm:.0f}", found.cells[2]]],
     )
@@ -100,8 +100,8 @@ def bias() -> None:
     """The slope that the array estimator predicts along itself, against the true dynamics'."""
     paper = [dmft.Task(x, y) for x, y in paper_arrays()]
     cases = [("random", random_tasks(5), 0.5, 60, 1, richness) for richness in (0.3, 1, 2)]
-    cases += [("random", random_tasks(5), 0.5, 20, 3, 1)]
-    cases += [("paper", paper, 0.25, 1000, 1, richness) for richness in (0.1, 1)]
+    cases += [("random", random_tasks(5), 0.5, 20, 2, 1)]
+    cases += [("paper", paper, 1.0, 100, 1, 0.3)]
     rows = []
     for name, (first, second), rate, steps, depth, richness in cases:
         start = dict(rates=jnp.full(2 * steps, rate), weights=jnp.ones(len(second.x)), x=second.x)
@@ -114,7 +114,7 @@ def bias() -> None:
                 training = dmft.GradientDescent(learning_rate=found["rates"], steps=steps)  # noqa: B023
                 return dmft.MLP(depth=depth, richness=richness), [first, task], training  # noqa: B023
 
-            solver = dmft.Causal(samples=4096, replicas=1 if name == "paper" else 8)
+            solver = dmft.Causal(samples=4096, replicas=1 if name == "paper" else 4)
             with warnings.catch_warnings(action="ignore"):
                 found = dmft.gradient(
                     dmft.analysis.forgetting, problem, start[varied], solver=solver, step=0.1

@@ -24,7 +24,9 @@ def arguments(description: str | None) -> argparse.Namespace:
         default="standard",
         help="quick is a check on the bundled digits, and full is the paper's size, for a GPU",
     )
-    parser.add_argument("--reuse", action="store_true", help="read any table that is there already")
+    parser.add_argument(
+        "--reuse", action="store_true", help="keep the points that a table has already"
+    )
     parser.add_argument(
         "--out", type=pathlib.Path, default=pathlib.Path(__file__).parent / "results"
     )

@@ -10,7 +10,7 @@ from dmft.analysis import average
 from ._common import BLUE, ORANGE, arguments, bars, figure, images, save
 
 options = arguments(__doc__)
-steps, points, updates = (50, 5, 3) if options.quick else (1000, 41, 20)
+steps, points, updates = (10, 5, 3) if options.quick else (1000, 25, 20)
 tasks = dmft.data.permuted(images(options.quick), per_class=3, test_per_class=1, target="label")
 training = dmft.GradientDescent(learning_rate=0.25, steps=steps)
 
@@ -19,18 +19,19 @@ def problem(richness: float) -> tuple:
     return dmft.MLP(richness=richness), tasks, training
 
 
+search, solver = dmft.Causal(samples=1024, replicas=1), dmft.Causal(samples=1024, replicas=4)
 began = time.perf_counter()
 tuned = dmft.tune(
-    average, problem, 1.0, bounds="positive", steps=updates, solver=dmft.Causal(replicas=2)
+    average, problem, 0.5, bounds=(0.03, 1), steps=updates, solver=search, final_replicas=8
 )
 tuning_time, began = time.perf_counter() - began, time.perf_counter()
-grid = np.geomspace(0.02, 2, points)
-solutions = [dmft.solve(*problem(value), record=dmft.Record(per_phase=1)) for value in grid]
+grid = np.geomspace(0.03, 1, points)
+solutions = [dmft.solve(*problem(value), solver, record=dmft.Record(per_phase=1)) for value in grid]
 scores = [average(solution) for solution in solutions]
 grid_time = time.perf_counter() - began
 
 best = int(np.argmin([float(score) for score in scores]))
-at_tuned = dmft.solve(*problem(tuned.settings), record=dmft.Record(per_phase=1))
+at_tuned = dmft.solve(*problem(tuned.settings), solver, record=dmft.Record(per_phase=1))
 excess = at_tuned.estimate(lambda a, b: average(a).value - average(b).value, solutions[best])
 print(f"gradient: richness {tuned.settings:.3f} in {tuning_time:.0f} s; {tuned}")
 print(f"grid of {points}: richness {grid[best]:.3f} in {grid_time:.0f} s; {scores[best]}")

@@ -14,9 +14,9 @@ HIGHEST_RATE = 4.0
 
 options = arguments(__doc__)
 stages, length, updates = (2, 5, 2) if options.quick else (10, 6, 60)
-widths = (256,) if options.quick else (256, 1024, 4096)
+samples, widths = (128, (64,)) if options.quick else (1024, (256, 1024, 4096))
 data = images(options.quick, normalize=True)
-tasks = dmft.data.permuted(data, per_class=5, test_per_class=1)
+tasks = dmft.data.permuted(data, per_class=1 if options.quick else 5, test_per_class=1)
 network = dmft.MLP(activation="gelu", richness=1.0)
 
 
@@ -30,13 +30,13 @@ def problem(settings: dict) -> tuple:
     rates, replay = schedules(settings)
     training = dmft.GradientDescent(
         learning_rate=[1.0, *rates],
-        steps=[100] + [length] * stages,
+        steps=[stages * 10] + [length] * stages,
         phases=[0] + [{0: weight, 1: 1.0} for weight in replay],
     )
     return network, tasks, training
 
 
-search = dict(bounds=dict(rate=(0, HIGHEST_RATE)), solver=dmft.Causal(samples=1024, replicas=1))
+search = dict(bounds=dict(rate=(0, HIGHEST_RATE)), solver=dmft.Causal(samples=samples, replicas=1))
 constant = dmft.tune(average, problem, dict(rate=1.0), steps=updates // 2, **search).settings
 start = dict(rate=jnp.full(stages, constant["rate"]), replay=jnp.zeros(stages))
 scheduled = dmft.tune(average, problem, start, steps=updates, **search).settings
@@ -44,7 +44,7 @@ print(f"best constant rate: {constant['rate']:.2f}")
 
 solvers = {f"{width:,}": dmft.FiniteWidth(width=width, replicas=16) for width in widths}
 rows, gains = [], []
-for name, solver in (solvers | {"∞": dmft.Causal()}).items():
+for name, solver in (solvers | {"∞": dmft.Causal(samples=2 * samples)}).items():
     plain, tuned = (
         dmft.solve(*problem(settings), solver, record=dmft.Record(per_phase=1), key=1)
         for settings in (constant, scheduled)

@@ -25,7 +25,9 @@ from .._common import images, write
 
 Options = argparse.Namespace
 READOUTS = ("Gaussian", "zero")
-RICHNESS = (0.001, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 1.0, 2.0)
+RICHNESS = (0.001, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 1.0)  # the paper's range
+# A sixth of the paper's steps at a fifteenth of its rate moves features less, so this goes higher.
+RESNET_RICHNESS = (0.01, 0.1, 1.0, 3.0, 10.0)
 
 
 def sized(options: Options, quick: Any, standard: Any, full: Any = None) -> Any:
@@ -33,16 +35,24 @@ def sized(options: Options, quick: Any, standard: Any, full: Any = None) -> Any:
 
 
 def table(options: Options, name: str, point: Callable[..., dict], **axes: Any) -> xarray.Dataset:
-    """`point` at every combination. The quick size keeps the two ends of each axis."""
+    """`point` at every combination. The quick size keeps two values of each axis."""
     if options.quick:
-        axes = {axis: [*dict.fromkeys([values[0], values[-1]])] for axis, values in axes.items()}
-    if not (options.reuse and (options.out / f"{name}.csv").exists()):
-        grid = [dict(zip(axes, one, strict=True)) for one in itertools.product(*axes.values())]
-        write(options, name, [values | point(**values) for values in track(grid, name)])
-    return pandas.read_csv(options.out / f"{name}.csv").set_index([*axes]).to_xarray()
+        axes = {axis: [*values][:2] for axis, values in axes.items()}
+    path, found = options.out / f"{name}.csv", {}
+    if options.reuse and path.exists():
+        found = {
+            tuple(r[axis] for axis in axes): r for r in pandas.read_csv(path).to_dict("records")
+        }
+    grid = list(itertools.product(*axes.values()))
+    for values in track([values for values in grid if values not in found], name):
+        settings = dict(zip(axes, values, strict=True))
+        found[values] = settings | point(**settings)
+        write(options, name, [found[values] for values in grid if values in found])
+    frame = pandas.read_csv(path).set_index([*axes])
+    return frame[frame.index.isin(grid)].to_xarray()
 
 
-def draws(options: Options, standard: int = 6) -> range:
+def draws(options: Options, standard: int = 5) -> range:
     return range(sized(options, 2, standard, 32))
 
 
@@ -72,9 +82,8 @@ def mlp(richness: float, readout: str, **network: Any) -> dmft.MLP:
 
 
 def descent(options: Options, **changes: Any) -> dmft.GradientDescent:
-    return dmft.GradientDescent(
-        **dict(learning_rate=0.25, steps=sized(options, 20, 1000)) | changes
-    )
+    rate, steps = sized(options, (0.1, 20), (0.25, 1000))
+    return dmft.GradientDescent(**dict(learning_rate=rate, steps=steps) | changes)
 
 
 def limit(options: Options) -> dmft.Causal:
@@ -107,10 +116,12 @@ def measure(
 
 
 def richness_sweep(options: Options) -> xarray.Dataset:
+    """It goes one point past the paper's range."""
+
     def point(draw: int, readout: str, richness: float) -> dict:
         return measure(options, mlp(richness, readout), draw)
 
-    axes = dict(draw=draws(options, 16), readout=READOUTS, richness=RICHNESS)
+    axes = dict(draw=draws(options, 16), readout=READOUTS, richness=(*RICHNESS, 2.0))
     return table(options, "limit_by_richness", point, **axes)
 
 
@@ -118,7 +129,7 @@ _SMALLER = dict(
     quick=dict(
         data=dict(name="digits", per_class=4, test_per_class=2),
         network=dict(depth=3),
-        training=dict(learning_rate=1, epochs=1, batch_size=4),
+        training=dict(learning_rate=0.01, epochs=2, batch_size=8),
         solver=dict(width=4),
     ),
     # At this size the paper's rate of 30 diverges from a richness of 1.

@@ -84,7 +84,7 @@ def curves(
     """Means with 95% bands over draws, and a line for each value of the remaining axis."""
     (by,) = set(values.dims) - {along, "draw"} or {None}
     lines = [(None, values)] if by is None else values.groupby(by)
-    shades = matplotlib.colormaps["viridis"](np.linspace(0.8, 0.1, len(lines)))
+    shades = matplotlib.colormaps["viridis"](np.linspace(0.1, 0.8, len(lines))[::-1])
     for (value, line), shade in zip(lines, shades, strict=True):
         line, count = line.squeeze(drop=True), values.sizes["draw"]
         mean = line.mean("draw", skipna=False)

@@ -19,8 +19,8 @@ def convolutional(draw: int, richness: float) -> dict:
     )
 
 
-limits = richness_sweep(options)
-grid = dict(draw=draws(options, 4), richness=(0.003, 0.01, 0.03, 0.1, 0.3, 1.0))
+limits = richness_sweep(options).sel(richness=slice(1))
+grid = dict(draw=draws(options, 4), richness=(0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0))
 resnets = table(options, "claim_2_resnet", convolutional, **grid)
 
 made, panels = figure(2, rows=2)
@@ -31,6 +31,6 @@ for name, found in (("Infinite width", limits), ("ResNet", resnets)):
     features, forgetting = resampled(found.feature_evolution), resampled(found.forgetting)
     report(f"{name}: onset of feature evolution", onset(features))
     report(f"{name}: onset of forgetting", onset(forgetting))
-    rise = forgetting.sel(richness=1, method="nearest") / forgetting.isel(richness=0)
-    report(f"{name}: forgetting at richness 1 over the laziest", rise)
+    rise = forgetting.isel(richness=-1) / forgetting.isel(richness=0)
+    report(f"{name}: forgetting, richest over laziest", rise)
 save(options, "claim_2", made)

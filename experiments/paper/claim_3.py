@@ -6,7 +6,18 @@ import xarray
 import dmft
 
 from .._common import arguments, figure, save
-from ._setting import READOUTS, RICHNESS, draws, measure, mlp, resnet, richness_sweep, sized, table
+from ._setting import (
+    READOUTS,
+    RESNET_RICHNESS,
+    RICHNESS,
+    draws,
+    measure,
+    mlp,
+    resnet,
+    richness_sweep,
+    sized,
+    table,
+)
 from ._statistics import RESNET_LABELS, curves, transfer
 
 options = arguments(__doc__)
@@ -21,12 +32,12 @@ def convolutional(width: int, draw: int, richness: float) -> dict:
     return resnet(options, draw, network=dict(richness=richness), solver=dict(width=width))
 
 
-grid = dict(draw=draws(options), readout=READOUTS, richness=RICHNESS[1:])
+grid = dict(draw=draws(options), readout=READOUTS, richness=sized(options, RICHNESS, RICHNESS[1:]))
 finite = table(options, "claim_3_mlp", dense, width=(64, 256, 1024, 4096), **grid).average
 limits = richness_sweep(options).average.expand_dims(width=[np.inf])
-mlps = xarray.concat([finite, limits.reindex_like(finite.isel(width=0), "nearest")], "width")
+mlps = xarray.concat([finite, limits], "width", join="inner")
 widths = sized(options, (4, 8), (8, 16, 32), (64, 256, 1024))
-grid = dict(width=widths, draw=draws(options, 4), richness=(0.01, 0.1, 0.3, 1.0, 3.0))
+grid = dict(width=widths, draw=draws(options, 4), richness=RESNET_RICHNESS)
 resnets = table(options, "claim_3_resnet", convolutional, **grid).average
 
 made, (*panels, last) = figure(3)

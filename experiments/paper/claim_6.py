@@ -5,7 +5,7 @@ in resnet.toml, and run the full size.
 """
 
 from .._common import arguments, figure, save
-from ._setting import draws, resnet, sized, table
+from ._setting import RESNET_RICHNESS, draws, resnet, sized, table
 from ._statistics import RESNET_LABELS, curves, report, resampled
 
 options = arguments(__doc__)
@@ -17,7 +17,7 @@ def point(tasks: int, draw: int, richness: float) -> dict:
 
 
 grid = dict(tasks=sized(options, (2,), (2,), (5, 20, 100)), draw=draws(options, 4))
-found = table(options, "claim_6", point, **grid, richness=(0.01, 0.1, 0.3, 1.0, 3.0))
+found = table(options, "claim_6", point, **grid, richness=RESNET_RICHNESS)
 
 made, panels = figure(2)
 for axes, metric in zip(panels, ("forgetting", "average"), strict=True):

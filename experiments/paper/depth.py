@@ -15,7 +15,7 @@ def point(depth: int, draw: int, readout: str, richness: float) -> dict:
 
 
 grid = dict(depth=sized(options, (1, 2), (1, 2, 3)), draw=draws(options, 4), readout=READOUTS)
-found = table(options, "depth", point, **grid, richness=(0.03, 0.1, 0.3, 1.0, 2.0)).average
+found = table(options, "depth", point, **grid, richness=(0.03, 0.1, 0.3, 1.0)).average
 
 made, panels = figure(2)
 for axes, readout in zip(panels, READOUTS, strict=True):

@@ -33,7 +33,7 @@ def point(protocol: str, draw: int, readout: str, richness: float) -> dict:
     return measure(options, network, draw, training) | dict(rate=rate)
 
 
-grid = dict(protocol=("retuned rate", "fixed rate", "gradient flow"), draw=draws(options))
+grid = dict(protocol=("retuned rate", "gradient flow", "fixed rate"), draw=draws(options))
 grid |= dict(readout=READOUTS, richness=(0.01, 0.03, 0.1, 0.3, 1.0))
 found = table(options, "objection_1", point, **grid)
 

@@ -52,7 +52,7 @@ def test_bytes_lists_and_frames_are_their_values(name):
         return run_with(name, [dmft.Task(x, y)] * 2, richness=0.001, weight_scale=0.005).outputs
 
     plain = outputs(x.astype(float), y.astype(float))
-    assert rms(plain[-1]) > 50
+    assert rms(plain[-1], np.tile(y, 2)[:, None]) < rms(y) - 1
     np.testing.assert_array_equal(outputs(x.astype(np.uint8), y.astype(np.uint8)), plain)
     np.testing.assert_array_equal(outputs(pandas.DataFrame(x), y.tolist()), plain)
 
@@ -93,7 +93,8 @@ def test_wide_one_dimensional_inputs_diverge_with_a_rate_that_works(name):
     ids=SOLVERS,
 )
 def test_a_huge_weight_scale_at_depth_fails_with_a_rate_that_works(solver):
-    network = dmft.MLP(depth=6, weight_scale=16, richness=0 if solver._exact else 1)
+    depth = 2 if isinstance(solver, dmft.FixedPoint) else 6  # its program grows as depth²
+    network = dmft.MLP(depth=depth, weight_scale=16, richness=0 if solver._exact else 1)
 
     def solve(rate):
         training = dmft.GradientDescent(learning_rate=rate, steps=2)

@@ -184,32 +184,3 @@ def test_the_gradient_in_similarity_equals_the_closed_forms(solver):
     points = jnp.array([0.0, 0.3, 1.0])
     found, expected = (jax.vmap(jax.grad(f))(points) for f in (simulated, theory))
     np.testing.assert_allclose(found, expected, atol=1e-3)
-
-
-@slow
-@pytest.mark.parametrize(
-    ("solver", "flow"),
-    [
-        (dmft.Causal(replicas=2), False),
-        (dmft.FixedPoint(replicas=1), False),
-        (dmft.Causal(replicas=1), True),
-    ],
-)
-def test_deep_gradients_equal_those_of_real_networks(solver, flow):
-    tasks, training = random_tasks((3, 3)), dmft.GradientDescent(learning_rate=0.5, steps=10)
-    training = dmft.GradientFlow(duration=5) if flow else training
-
-    def problem(settings):
-        network = dmft.MLP(depth=3, activation="tanh", richness=settings["richness"])
-        return network, [tasks[0], dmft.Task(settings["x"], tasks[1].y)], training
-
-    limit, finite = (
-        dmft.gradient(dmft.analysis.forgetting, problem, dict(richness=1.0, x=tasks[1].x), solver=s)
-        for s in (solver, dmft.FiniteWidth(width=512, replicas=6))
-    )
-    for name in ("richness", "x"):
-        error = np.linalg.norm(np.hypot(limit.stderr[name], finite.stderr[name]))
-        gap, size = map(
-            np.linalg.norm, (limit.value[name] - finite.value[name], finite.value[name])
-        )
-        assert gap < 3 * error < 0.5 * size

@@ -11,7 +11,7 @@ from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, rms
 
 import dmft
 from dmft.problem._problem import assemble
-from dmft.solvers._finite_width import _initialize
+from dmft.solvers._architecture import Dense
 
 slow = pytest.mark.slow
 KEEP = dmft.Record(per_phase=1, checkpoint=True)
@@ -39,7 +39,7 @@ def all_terms(depth, steps=12):
 
 def initial_weights(problem, width):
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), 2)
-    drawn = _initialize(problem, width, key)
+    drawn = Dense(problem).initialize(width, key)
     layers = [list(pair) for pair in zip(drawn.matrices, drawn.biases, strict=True)]
     return [*layers, [drawn.readout, drawn.output_bias]]
 

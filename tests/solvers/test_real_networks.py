@@ -1,5 +1,7 @@
 """The limit against networks that are trained by autodiff, with every setting off its default."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -112,3 +114,38 @@ def test_the_gap_falls_as_the_root_of_the_width(depth, activation):
     assert abs(comparison.rate.value + 0.5) < 3 * comparison.rate.stderr
     assert comparison.width_for(float(comparison.gap.value[1])) == approx(256, rel=0.3)
     assert "1,024" in str(comparison)
+
+
+@functools.cache
+def deep_gradient(solver, flow):
+    """Of a linear function of the outputs: a mean of losses would add the networks' variance."""
+    tasks, training = random_tasks((3, 3)), dmft.GradientDescent(learning_rate=0.5, steps=10)
+    training = dmft.GradientFlow(duration=5, reverse_only=True) if flow else training
+
+    def problem(settings):
+        network = dmft.MLP(depth=2 if flow else 3, activation="tanh", richness=settings["richness"])
+        return network, [tasks[0], dmft.Task(settings["x"], tasks[1].y)], training
+
+    def kept(solution):
+        return (solution.outputs[-1, :3] * tasks[0].y).mean()
+
+    return dmft.gradient(kept, problem, dict(richness=1.0, x=tasks[1].x), solver=solver)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("solver", "flow"),
+    [
+        (dmft.Causal(replicas=1), False),
+        (dmft.FixedPoint(samples=1024, replicas=1), False),
+        (dmft.Causal(replicas=1), True),
+    ],
+)
+def test_deep_gradients_equal_those_of_real_networks(solver, flow):
+    limit = deep_gradient(solver, flow)
+    finite = deep_gradient(dmft.FiniteWidth(width=512, replicas=2), flow)
+    for name in ("richness", "x"):
+        error = np.hypot(rms(limit.stderr[name]), rms(finite.stderr[name]))
+        assert (
+            rms(limit.value[name], finite.value[name]) < 3 * error < 0.5 * rms(finite.value[name])
+        )

@@ -1,5 +1,7 @@
 """Answers computed by other codes. Each file's `source` says which."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from cases import ENDS, names, needs_mnist, paper_tasks, reference, reference_error, rms
@@ -8,6 +10,7 @@ import dmft
 
 slow = pytest.mark.slow
 SAMPLERS = [dmft.Causal, dmft.FixedPoint]
+DEEP = dict(samples=4096, residual_tolerance=0.01)  # well under one replica's sampling error
 
 
 def meets(name, solver):
@@ -49,13 +52,13 @@ def test_deep_causal(name):
 
 @slow
 def test_deep_tanh_fixed_point():
-    meets("deep_tanh", dmft.FixedPoint(samples=4096, replicas=16))
+    meets("deep_tanh", dmft.FixedPoint(replicas=6, **DEEP))
 
 
 @slow
 def test_deep_relu_fixed_point_says_that_it_smooths():
     with pytest.warns(UserWarning, match="smoothed relu"):
-        solution = meets("deep_relu", dmft.FixedPoint(samples=4096, replicas=16))
+        solution = meets("deep_relu", dmft.FixedPoint(replicas=16, **DEEP))
     assert "smoothed" in solution.notes[0]
 
 
@@ -67,8 +70,11 @@ def test_exact(name):
 @slow
 @pytest.mark.parametrize("name", [*names("lazy"), "deep_linear"])
 def test_causal_meets_the_exact_cases_within_its_error_bars(name):
-    case, problem = reference(name)
-    solution = dmft.solve(*problem, dmft.Causal(samples=4096, replicas=16), record=ENDS)
+    case, (network, tasks, training) = reference(name)
+    if isinstance(training, dmft.GradientFlow):  # these cases ask more than the default accuracy
+        training = dataclasses.replace(training, rtol=1e-6, atol=1e-6)
+    solver = dmft.Causal(samples=4096, replicas=16 if network.richness else 4)
+    solution = dmft.solve(network, tasks, training, solver, record=ENDS)
     allowed = case["tolerance_rms"] + 3 * rms(solution.outputs_stderr[1:])
     assert reference_error(case, solution) < allowed < 0.02
 

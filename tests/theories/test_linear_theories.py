@@ -41,7 +41,7 @@ def test_the_expansion_errs_at_fourth_order(depth):
             solution = dmft.solve(network, tasks, training, dmft.Exact(), record=ENDS)
             return float(dmft.analysis.forgetting(solution).value - expansion(richness))
 
-        assert np.log2(error(0.04) / error(0.02)) == approx(4, abs=0.05)
+        assert np.log2(error(0.02) / error(0.01)) == approx(4, abs=0.05)
 
 
 def test_the_expansion_needs_a_linear_network():
