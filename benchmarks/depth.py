@@ -3,6 +3,7 @@
 import argparse
 import functools
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -91,16 +92,22 @@ def race() -> None:
 
 def measure_paper(arrays: list) -> Timing:
     setting = dmft.MLP(depth=3), [dmft.Task(x, y) for x, y in arrays], PAPER_TRAINING
-    return once(functools.partial(run, setting, dmft.Causal(samples=2048, replicas=4), 0))
+    solver = dmft.Causal(samples=1024, replicas=8, rank=1024)
+    with warnings.catch_warnings(action="ignore"):  # that it is dense
+        return once(lambda: dmft.solve(*setting, solver, record=ENDS))
 
 
 def paper() -> None:
     timing = isolated(measure_paper, paper_arrays())
     found = timing.results[-1]
-    error = np.sqrt(np.var(found["outputs"], axis=0, ddof=1).mean() / 4)
-    row = [f"{timing.warm:.0f}", timing.cells[2], f"{found['rank'].max(axis=0)}", f"{error:.3f}"]
-    title = "3 ReLU layers on the paper's setting, 4 × 2,048 samples"
-    show(title, ["seconds, with compiling", "peak (MB)", "ranks", "standard error"], [row])
+    sizes = found.outputs_stderr, found.width_bias, found.width_bias_stderr
+    row = [
+        f"{timing.warm:.0f}",
+        timing.cells[2],
+        *(f"{np.mean(x[1:] ** 2) ** 0.5:.3f}" for x in sizes),
+    ]
+    columns = ["seconds, with compiling", "peak (MB)", "standard error", "width bias", "its error"]
+    show("3 ReLU layers on the paper's setting, 8 × 1,024 samples, dense", columns, [row])
 
 
 def growth() -> None:

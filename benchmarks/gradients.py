@@ -44,14 +44,7 @@ def cost() -> None:
     causal, iterated = dmft.Causal(samples=4096, replicas=1), dmft.FixedPoint(replicas=1)
     cases = {
         "Causal, paper": (descent, paper, causal, long, 1),
-        "FixedPoint, paper": (descent, paper, iterated, long, 1),
-        "FiniteWidth(256), paper": (
-            descent,
-            paper,
-            dmft.FiniteWidth(width=256, replicas=1),
-            long,
-            1,
-        ),
+        "FixedPoint, paper, 400 steps": (descent, paper, iterated, long[:400], 1),
         "Causal, 3 layers": (descent, small, causal, short, 3),
         "flow, paper": (functools.partial(flow, False), paper, causal, times, 1),
         "reverse_only flow, paper": (functools.partial(flow, True), paper, causal, times, 1),

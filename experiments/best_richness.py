@@ -10,7 +10,7 @@ from dmft.analysis import average
 from ._common import BLUE, ORANGE, arguments, bars, figure, images, save
 
 options = arguments(__doc__)
-steps, points, updates = (10, 5, 3) if options.quick else (1000, 25, 20)
+steps, points, updates = (10, 5, 3) if options.quick else (1000, 25, 40)
 tasks = dmft.data.permuted(images(options.quick), per_class=3, test_per_class=1, target="label")
 training = dmft.GradientDescent(learning_rate=0.25, steps=steps)
 
@@ -22,7 +22,7 @@ def problem(richness: float) -> tuple:
 search, solver = dmft.Causal(samples=1024, replicas=1), dmft.Causal(samples=1024, replicas=4)
 began = time.perf_counter()
 tuned = dmft.tune(
-    average, problem, 0.5, bounds=(0.03, 1), steps=updates, solver=search, final_replicas=8
+    average, problem, 0.5, bounds="positive", steps=updates, solver=search, final_replicas=8
 )
 tuning_time, began = time.perf_counter() - began, time.perf_counter()
 grid = np.geomspace(0.03, 1, points)
@@ -47,7 +47,10 @@ curve.legend()
 path.semilogy([*tuned.path, tuned.settings], "o-", color=ORANGE, ms=4, label="dmft.tune")
 path.axhline(grid[best], color=BLUE, ls="--", label="best of the grid")
 path.set(
-    xlabel="gradient step", ylabel="richness γ", title="The search", xticks=range(0, updates + 1, 5)
+    xlabel="gradient step",
+    ylabel="richness γ",
+    title="The search",
+    xticks=range(0, updates + 1, 10),
 )
 path.legend()
 rows = [

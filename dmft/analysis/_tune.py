@@ -1,10 +1,12 @@
 """Settings chosen by gradient descent on a function of the Solution."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ..equations._loops import moved
@@ -65,7 +67,8 @@ def tune(
 ) -> Tuning:
     """Minimise `objective(solve(*problem(settings)))`, starting from `settings`.
 
-    Every step solves on new draws, so that the settings cannot fit the noise.
+    Every step solves on new draws, so that the settings cannot fit the noise. It warns if the
+    slope is still steep at the end.
 
     Args:
         objective, problem, settings, solver, record: as for `dmft.gradient`.
@@ -108,12 +111,13 @@ def tune(
     optimizer = optax.with_extra_args_support(optimizer)
     final_key, *keys = jax.random.split(as_key(key), steps + 1)
     state, (value, gradient) = optimizer.init(free), descend(free, keys[0])
-    history, path, retreats = [], [], 0
+    history, path, slopes, retreats = [], [], [], 0
     with Progress(console=Console(stderr=True), disable=not progress) as display:
         bar = display.add_task("Tuning", total=steps)
         for number, now in enumerate(keys):
             history.append(value)
             path.append(bounded(free))
+            slopes.append(ravel_pytree(gradient)[0])
             move, state = optimizer.update(
                 gradient,
                 state,
@@ -132,6 +136,7 @@ def tune(
             retreats += back
             display.update(bar, advance=1, description=f"Tuning: {float(value):.5g}")
 
+    _warn_if_falling(jnp.stack(slopes))
     initial = judge.solution(start, final_key)
     return Tuning(
         settings=function.settings(bounded(free)),
@@ -143,6 +148,16 @@ def tune(
         path=jax.tree.map(lambda *values: jnp.stack(values), *path),
         retreats=retreats,
     )
+
+
+def _warn_if_falling(slopes: Float[Array, "step setting"]) -> None:
+    late = jnp.linalg.norm(slopes[-max(1, len(slopes) // 4) :].mean(axis=0))
+    if late > jnp.linalg.norm(slopes, axis=1).max() / 2:
+        warnings.warn(
+            "The objective was still falling steeply when tuning ended: raise `steps`, or go on "
+            "from the settings that it reached.",
+            stacklevel=3,
+        )
 
 
 def _with_replicas(function: Objective, replicas: int) -> Objective:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import unvmap_any
 from jaxtyping import Array
 
 from ..equations._loops import lean_scan, repeat, zeros
@@ -95,7 +96,9 @@ def drive(
             code = jnp.where(code == Code.SUCCESS, model.failure(state), code)
             return state, jnp.where(jnp.arange(longest) == index, code, carry[1])
 
-        state, codes = repeat(step, (state, jnp.zeros(longest, jnp.int32)), chunk.length, longest)
+        # Nothing after a failure is kept. Under `vmap`, the loop's length must stay one number.
+        length = jnp.where(unvmap_any(status.ok), chunk.length, 0)
+        state, codes = repeat(step, (state, jnp.zeros(longest, jnp.int32)), length, longest)
         worst = jnp.argmax(codes != Code.SUCCESS)
         status = note(status, codes[worst], chunk.phase, steps[worst])
         return state if stepwise else stage.leave(state), status

@@ -123,3 +123,14 @@ def test_bad_arguments_are_named(options, message):
     defaults = dict(objective=average, problem=lambda s: one_step(s["rate"]), settings=dict(rate=1))
     with pytest.raises(ValueError, match=message):
         dmft.tune(**defaults | options, **QUIET)
+
+
+def test_tuning_that_stops_short_says_so():
+    def problem(rate):
+        training = dmft.GradientDescent(learning_rate=rate, steps=3)
+        return dmft.MLP(richness=0), dmft.data.similar(similarity=0.5), training
+
+    with pytest.warns(UserWarning, match="still falling"):
+        dmft.tune(
+            dmft.analysis.average, problem, 0.01, bounds="positive", steps=2, solver=dmft.Exact()
+        )
