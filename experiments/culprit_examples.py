@@ -10,9 +10,9 @@ from dmft.analysis import forgetting
 from ._common import BLUE, GREY, ORANGE, arguments, bars, figure, images, save
 
 options = arguments(__doc__)
-per_class, steps, removed, trials = (1, 10, 2, 2) if options.quick else (4, 100, 8, 20)
+per_class, steps, removed, trials = (1, 10, 2, 2) if options.quick else (4, 100, 8, 12)
 data = images(options.quick, normalize=True)
-old, new = dmft.data.permuted(data, per_class=per_class, test_per_class=1, similarity=0.75)
+old, new = dmft.data.permuted(data, per_class=per_class, test_per_class=1)
 training = dmft.GradientDescent(learning_rate=0.5, steps=steps)
 count = len(new.x)
 
@@ -25,7 +25,9 @@ def problem(weights: jax.Array) -> tuple:
 def without(examples: np.ndarray) -> dmft.Solution:
     """A task's loss is a weighted mean, so weight 0 is removal, and it keeps the draws."""
     weights = jnp.ones(count).at[examples].set(0)
-    return dmft.solve(*problem(weights), dmft.Causal(replicas=8), record=dmft.Record(per_phase=1))
+    return dmft.solve(
+        *problem(weights), dmft.Causal(samples=1024, replicas=8), record=dmft.Record(per_phase=1)
+    )
 
 
 def effect(examples: np.ndarray) -> dmft.Estimate:

@@ -10,10 +10,10 @@ from dmft.analysis import average
 from ._common import BLUE, GREY, ORANGE, arguments, bars, figure, images, save
 
 BUDGET = 0.05  # the old task's mean weight while the new one trains at weight 1
-HIGHEST_RATE = 4.0
+HIGHEST_RATE = 1.0  # at higher rates the gradient stops being a guide: see docs/gradients.md
 
 options = arguments(__doc__)
-stages, length, updates = (2, 5, 2) if options.quick else (10, 6, 60)
+stages, length, updates = (2, 5, 2) if options.quick else (10, 6, 40)
 samples, widths = (128, (64,)) if options.quick else (1024, (256, 1024, 4096))
 data = images(options.quick, normalize=True)
 tasks = dmft.data.permuted(data, per_class=1 if options.quick else 5, test_per_class=1)
@@ -26,7 +26,7 @@ def schedules(settings: dict) -> tuple[jax.Array, jax.Array]:
     return jnp.broadcast_to(settings["rate"], stages), BUDGET * stages * shares
 
 
-def problem(settings: dict) -> tuple:
+def problem(settings: dict, tasks: list = tasks) -> tuple:
     rates, replay = schedules(settings)
     training = dmft.GradientDescent(
         learning_rate=[1.0, *rates],
@@ -37,16 +37,20 @@ def problem(settings: dict) -> tuple:
 
 
 search = dict(bounds=dict(rate=(0, HIGHEST_RATE)), solver=dmft.Causal(samples=samples, replicas=1))
-constant = dmft.tune(average, problem, dict(rate=1.0), steps=updates // 2, **search).settings
+constant = dmft.tune(average, problem, dict(rate=0.7), steps=updates // 2, **search).settings
 start = dict(rate=jnp.full(stages, constant["rate"]), replay=jnp.zeros(stages))
 scheduled = dmft.tune(average, problem, start, steps=updates, **search).settings
 print(f"best constant rate: {constant['rate']:.2f}")
 
 solvers = {f"{width:,}": dmft.FiniteWidth(width=width, replicas=16) for width in widths}
+# Networks see only the Gram matrix, and its root has far fewer columns than the images have.
+x = np.concatenate([np.reshape(task.x, (len(task.x), -1)) for task in tasks])
+y, owner = np.concatenate([task.y for task in tasks]), np.arange(len(x)) >= len(x) / 2
+compact = dmft.data.from_gram(x @ x.T / x.shape[1], y, task=owner)
 rows, gains = [], []
 for name, solver in (solvers | {"∞": dmft.Causal(samples=2 * samples)}).items():
     plain, tuned = (
-        dmft.solve(*problem(settings), solver, record=dmft.Record(per_phase=1), key=1)
+        dmft.solve(*problem(settings, compact), solver, record=dmft.Record(per_phase=1), key=1)
         for settings in (constant, scheduled)
     )
     gain = plain.estimate(lambda a, b: average(a).value - average(b).value, tuned)
@@ -71,6 +75,7 @@ for number, (axes, label) in enumerate(
     )
 courses[1].legend()
 transfer.errorbar([*solvers, "∞"], *bars(gains), fmt="o", color=BLUE)
-transfer.set(xlabel="width", ylabel="fall in the average final loss", ylim=(0, None))
+transfer.set(xlabel="width", ylabel="fall in the average final loss")
+transfer.axhline(0, color="black", lw=0.8)
 transfer.set_title("The gain in real networks (bars: 95%)")
 save(options, "replay_schedule", made, rows)

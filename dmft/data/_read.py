@@ -97,10 +97,11 @@ def _one_spelling(columns: list[tuple[Examples, list[str]]], what: str) -> None:
     spellings: dict[str, str] = {}
     for file, words in columns:
         for line, word in zip(file.lines, words, strict=True):
-            if spellings.setdefault(folded(word), word) != word:
+            plain = folded(word).rstrip(".,;:")
+            if spellings.setdefault(plain, word) != word:
                 raise ValueError(
                     f"{file.path}: row {line}, the {what} column has {word!r}, and an earlier row "
-                    f"has {spellings[folded(word)]!r}: spell one name one way"
+                    f"has {spellings[plain]!r}: spell one name one way"
                 )
 
 

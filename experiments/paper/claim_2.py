@@ -20,7 +20,7 @@ def convolutional(draw: int, richness: float) -> dict:
 
 
 limits = richness_sweep(options).sel(richness=slice(1))
-grid = dict(draw=draws(options, 4), richness=(0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0))
+grid = dict(draw=draws(options, 4), richness=(0.003, 0.01, 0.03, 0.1, 0.3, 1.0))
 resnets = table(options, "claim_2_resnet", convolutional, **grid)
 
 made, panels = figure(2, rows=2)

@@ -78,6 +78,7 @@ def test_a_named_index_is_left_out_with_a_warning(file):
         ("a,y\n1_0,2\n", "row 2, column 'a' holds '1_0'"),
         ("a,y\n1,2\n1,3\n2,4x\n", "row 4, column 'y' holds '4x'"),
         ("a,y\n1,cat\n2,NA\n", "row 3, column 'y' holds 'NA', a missing value"),
+        ("a,y\n1,cat\n2,cat.\n", "row 3, the target column has 'cat.'"),
         ("a,y\n1,cat\n2,Cat\n", "row 3, the target column has 'Cat'"),
         ("a,y\n1,2\n1,5,2\n", "row 3 has 3 cells"),
         ("a,b,y\n1,2,3\n1,2", "row 3 has 2 cells"),
