@@ -10,10 +10,10 @@ from dmft.analysis import average
 from ._common import BLUE, GREY, ORANGE, arguments, bars, figure, images, save
 
 BUDGET = 0.05  # the old task's mean weight while the new one trains at weight 1
-HIGHEST_RATE = 1.0  # at higher rates the gradient stops being a guide: see docs/gradients.md
+HIGHEST_RATE = 0.5  # at higher rates the gradient stops being a guide: see docs/gradients.md
 
 options = arguments(__doc__)
-stages, length, updates = (2, 5, 2) if options.quick else (10, 6, 40)
+stages, length, updates = (2, 5, 2) if options.quick else (10, 6, 30)
 samples, widths = (128, (64,)) if options.quick else (1024, (256, 1024, 4096))
 data = images(options.quick, normalize=True)
 tasks = dmft.data.permuted(data, per_class=1 if options.quick else 5, test_per_class=1)
@@ -29,7 +29,7 @@ def schedules(settings: dict) -> tuple[jax.Array, jax.Array]:
 def problem(settings: dict, tasks: list = tasks) -> tuple:
     rates, replay = schedules(settings)
     training = dmft.GradientDescent(
-        learning_rate=[1.0, *rates],
+        learning_rate=[HIGHEST_RATE, *rates],
         steps=[stages * 10] + [length] * stages,
         phases=[0] + [{0: weight, 1: 1.0} for weight in replay],
     )
@@ -37,7 +37,7 @@ def problem(settings: dict, tasks: list = tasks) -> tuple:
 
 
 search = dict(bounds=dict(rate=(0, HIGHEST_RATE)), solver=dmft.Causal(samples=samples, replicas=1))
-constant = dmft.tune(average, problem, dict(rate=0.7), steps=updates // 2, **search).settings
+constant = dmft.tune(average, problem, dict(rate=0.48), steps=updates // 2, **search).settings
 start = dict(rate=jnp.full(stages, constant["rate"]), replay=jnp.zeros(stages))
 scheduled = dmft.tune(average, problem, start, steps=updates, **search).settings
 print(f"best constant rate: {constant['rate']:.2f}")
@@ -71,7 +71,10 @@ for number, (axes, label) in enumerate(
             schedules(settings)[number], edges, baseline=None, color=color, label=name, lw=2
         )
     axes.set(
-        xlabel="step of the second task", ylabel=label, ylim=(0, None), title=label.capitalize()
+        xlabel="step of the second task",
+        ylabel=label,
+        ylim=(0, 1.1 * axes.get_ylim()[1]),
+        title=label.capitalize(),
     )
 courses[1].legend()
 transfer.errorbar([*solvers, "∞"], *bars(gains), fmt="o", color=BLUE)

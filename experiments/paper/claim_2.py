@@ -4,7 +4,7 @@ from .._common import arguments, figure, save
 from ._setting import draws, resnet, richness_sweep, sized, table
 from ._statistics import RESNET_LABELS, curves, onset, report, resampled
 
-options = arguments(__doc__)
+options, RICHNESS = arguments(__doc__), (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 
 
 def convolutional(draw: int, richness: float) -> dict:
@@ -20,7 +20,7 @@ def convolutional(draw: int, richness: float) -> dict:
 
 
 limits = richness_sweep(options).sel(richness=slice(1))
-grid = dict(draw=draws(options, 4), richness=(0.003, 0.01, 0.03, 0.1, 0.3, 1.0))
+grid = dict(draw=draws(options, 4), richness=sized(options, (0.1, 1.0), RICHNESS))
 resnets = table(options, "claim_2_resnet", convolutional, **grid)
 
 made, panels = figure(2, rows=2)
