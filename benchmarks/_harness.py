@@ -1,5 +1,6 @@
 """Timing, peak memory, and the problems that the benchmarks share."""
 
+import argparse
 import dataclasses
 import functools
 import multiprocessing
@@ -85,6 +86,16 @@ def isolated(function: Callable[..., Timing], *arguments: Any) -> Timing:
     """In a process of its own, so that its compile time and peak memory are its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def run_parts(description: str | None, *parts: Callable[[], None]) -> None:
+    """All of them, or the one that `--only` names."""
+    named = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", choices=named)
+    only = parser.parse_args().only
+    for part in [named[only]] if only else parts:
+        part()
 
 
 def show(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

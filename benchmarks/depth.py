@@ -1,6 +1,5 @@
 """Deep networks: time to a given error, the paper's setting at depth, and how costs grow."""
 
-import argparse
 import functools
 import math
 import warnings
@@ -22,6 +21,7 @@ from ._harness import (
     quartiles,
     random_tasks,
     rms_error,
+    run_parts,
     show,
     timed,
 )
@@ -132,9 +132,4 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (race, paper, growth)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for name in [only] if only else parts:
-        parts[name]()
+    run_parts(__doc__, race, paper, growth)

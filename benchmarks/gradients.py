@@ -1,6 +1,5 @@
 """What a gradient costs in time and memory, and how biased it is in arrays under ReLU."""
 
-import argparse
 import functools
 import warnings
 from typing import Any
@@ -20,6 +19,7 @@ from ._harness import (
     paper_arrays,
     quartiles,
     random_tasks,
+    run_parts,
     show,
 )
 
@@ -121,9 +121,4 @@ def bias() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cost, memory, bias)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for name in [only] if only else parts:
-        parts[name]()
+    run_parts(__doc__, cost, memory, bias)
