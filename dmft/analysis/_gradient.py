@@ -13,7 +13,7 @@ from jaxtyping import Float, PRNGKeyArray, PyTree
 from ..problem._arrays import precision, whole
 from ..problem._status import SolveError
 from ..problem._training import above_zero
-from ..solvers._estimate import Estimate
+from ..solvers._estimate import Estimate, mean_of
 from ..solvers._model import Solver, as_key
 from ..solvers._record import Record
 from ._objective import Quantity, Setup, objective_of
@@ -112,8 +112,9 @@ def gradient(
 
 
 def _mean(draws: Float[np.ndarray, "draw *shape"]) -> Estimate:
-    stderr = draws.std(axis=0) / max(len(draws) - 1, 1) ** 0.5
-    return Estimate(jnp.asarray(draws.mean(axis=0)), jnp.asarray(stderr), len(draws))
+    """One draw is `Exact`'s, and has no error."""
+    mean = mean_of(draws)
+    return mean if len(draws) > 1 else Estimate(mean.value, jnp.zeros_like(mean.value), 1)
 
 
 def _directions(

@@ -54,6 +54,19 @@ def available_bytes() -> float:
     return min((limit for limit in limits if limit), default=float("inf"))
 
 
+def make_room_to_compile() -> None:
+    """A compiled solve takes some 600 memory mappings on a CPU, and Linux allows a process about
+    65,000. XLA crashes when they run out, so past half of them JAX's compiled programs are dropped.
+    """
+    try:
+        allowed = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
+        used = pathlib.Path("/proc/self/maps").read_bytes().count(b"\n")
+    except OSError:
+        return
+    if 2 * used > allowed:
+        jax.clear_caches()
+
+
 def readable(size: float) -> str:
     for unit, step in (("TB", 1e12), ("GB", 1e9)):
         if size >= step:

@@ -17,7 +17,7 @@ from ..problem._problem import Problem, assemble
 from ..problem._status import Code, SolveError, Status, guarded
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
-from ._budget import record_bytes, refuse_if_too_large
+from ._budget import make_room_to_compile, record_bytes, refuse_if_too_large
 from ._causal import Causal
 from ._checkpoint import checkpoint_of, continuing
 from ._kinks import Settings, through_kinks
@@ -116,6 +116,7 @@ def _solve(
         run = solver._run(problem, record, marks, key)
         return measure(run, problem, solver, marks, notes, names)
 
+    make_room_to_compile()
     network, tasks, training, solver, start = settings
     kinked = network.activation.kinked and not solver._exact
     solution = through_kinks(settings, key, core=core) if kinked else core(settings, key)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..problem._arrays import known, precision, real, whole
 from ..problem._status import SolveError, Tree, guarded
+from ..solvers._budget import make_room_to_compile
 from ..solvers._estimate import mean_of
 from ..solvers._model import as_key
 
@@ -33,6 +34,7 @@ def integrate(
     import diffrax  # it is slow to import
     import optimistix
 
+    make_room_to_compile()
     accuracy = max(20 * precision(), 1e-10)
     # diffrax's own root finder takes a stage that starts within rounding of its root to diverge.
     newton: Any = optimistix.Newton(rtol=accuracy, atol=accuracy)

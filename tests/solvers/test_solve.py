@@ -1,5 +1,9 @@
 """`solve` and its keys, its compilations and its failures."""
 
+import pathlib
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,3 +77,28 @@ def test_exact_refuses_feature_learning():
 def test_a_flow_that_runs_out_of_steps_says_so():
     with pytest.raises(dmft.SolveError, match="Raise `max_steps`"):
         run(training=dmft.GradientFlow(duration=100, max_steps=3), solver=dmft.Exact(), richness=0)
+
+
+CROWDED = """
+import mmap, sys, jax, dmft
+
+def loss(richness, steps):
+    training, solver = dmft.GradientDescent(learning_rate=0.1, steps=steps), dmft.Causal(samples=64)
+    tasks = dmft.data.similar(similarity=0.5)
+    return dmft.solve(dmft.MLP(richness=richness), tasks, training, solver).loss[-1, 0]
+
+first = loss(1.0, 2)
+free = int(sys.argv[1]) - len(open("/proc/self/maps").readlines())
+held = [mmap.mmap(-1, 4096) for _ in range(free - 1200)]
+for steps in (3, 4):
+    loss(1.0, steps)
+assert jax.jit(loss, static_argnums=1)(1.0, 2) == first
+"""
+
+
+@pytest.mark.slow
+def test_compiling_many_solves_does_not_exhaust_the_memory_mappings():
+    limit = pathlib.Path("/proc/sys/vm/max_map_count")
+    if not limit.exists() or int(limit.read_text()) > 2**18:
+        pytest.skip("this system has no low limit on mappings")
+    subprocess.run([sys.executable, "-c", CROWDED, limit.read_text()], check=True)
