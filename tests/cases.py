@@ -6,6 +6,7 @@ import pathlib
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import dmft
 
@@ -91,3 +92,17 @@ def assert_close(a, b, first, second):
     """`first` and `second` are the same outputs of the solutions a and b."""
     error = np.hypot(rms(a.outputs_stderr), rms(b.outputs_stderr))
     assert rms(first, second) < 3 * error + 1e-4 < 0.1 * rms(first)
+
+
+def tiny_imagenet(folder, classes=4):
+    """Its layout, with images whose shade is 20 times their class."""
+    labels = [f"n{number}" for number in range(classes)]
+    for number, label in enumerate(labels):
+        trained = [f"train/{label}/images/{label}_{n}.JPEG" for n in range(3)]
+        for name in (*trained, f"val/images/val_{9 - number}.JPEG", f"test/images/{number}.JPEG"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (8, 8), (20 * number,) * 3).save(folder / name)
+        (folder / f"train/{label}/{label}_boxes.txt").write_text("")
+    rows = [f"val_{9 - number}.JPEG\t{label}\t0\t0\t7\t7\n" for number, label in enumerate(labels)]
+    (folder / "val/val_annotations.txt").write_text("".join(rows))
+    return folder

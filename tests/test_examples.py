@@ -3,10 +3,14 @@
 import pathlib
 import re
 import runpy
+import tomllib
 
 import jupytext
 import pandas
 import pytest
+from cases import tiny_imagenet
+
+import dmft
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 ROOT = pathlib.Path(__file__).parents[1]
@@ -26,6 +30,19 @@ def test_an_experiment_writes_its_figure_and_table(script, tmp_path, monkeypatch
     assert tables
     # A point that diverges is NaN, and a ResNet of width 4 sometimes does.
     assert all(table.notna().all(axis=1).mean() >= 0.5 for table in tables)
+
+
+@pytest.mark.slow
+def test_tiny_imagenet_drops_into_the_resnet_study(tmp_path):
+    study = tomllib.loads((ROOT / "experiments/paper/resnet.toml").read_text("utf-8"))
+    del study["sweep"], study["data"]["name"]
+    study["data"] |= dict(folder=tiny_imagenet(tmp_path, 10), size=8)
+    study["network"]["depth"], study["solver"]["width"] = 3, 4
+    study["training"] |= dict(learning_rate=0.01, epochs=1)
+    with pytest.warns(UserWarning, match="left out"):
+        found = dmft.studies.run(study, progress=False)
+    assert found["test_accuracy_matrix"].shape == (5, 5)
+    assert 0 <= found["average_test_accuracy"] <= 1
 
 
 @pytest.mark.slow

@@ -10,12 +10,15 @@ from ..problem._arrays import whole
 from ..problem._tasks import Task
 
 _COMPANIONS = {".txt", ".csv", ".json", ".xml", ".md", ".db", ".ini"}
+_HELD_OUT = ("test", "val", "valid", "validation")
 
 
 def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: bool = False) -> Task:
     """Each subfolder is a class, and holds its images at any depth. Pixels are scaled to [0, 1].
 
-    If there is a subfolder `train`, the classes are in that, and `test` beside it is the test set.
+    If there is a subfolder `train`, the classes are in that, and `test` and `val` beside it are the
+    test and validation sets. Where `test` is missing or has no labels, as in TinyImagenet, `val` is
+    the test set.
     `x` is [example, row, column, colour], or without the last axis where all images are gray.
 
     Args:
@@ -27,14 +30,9 @@ def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: boo
         raise FileNotFoundError(f"There is no folder {root}")
     named = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
     parts = [_listing(named.get("train", root))]
-    if "train" in named and "test" in named:
-        held = _listing(named["test"])
-        unknown = set(held.values()) - set(parts[0].values())
-        if unknown:
-            warnings.warn(
-                f"{named['test']} is left out: training has no class {min(unknown)!r}", stacklevel=2
-            )
-        parts += [held] * (not unknown)
+    for name in _HELD_OUT if "train" in named else ():
+        if name in named and len(parts) < 3:
+            parts += _held_out(named[name], set(parts[0].values()))
     paths = [path for part in parts for path in part]
     images = [_pixels(path, size, gray) for path in paths]
     for path, image in zip(paths, images, strict=True):
@@ -45,22 +43,37 @@ def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: boo
             )
     if any(image.ndim == 3 for image in images):
         images = [image if image.ndim == 3 else np.dstack([image] * 3) for image in images]
-    x, count = np.stack(images), len(parts[0])
-    test = (x[count:], list(parts[1].values())) if len(parts) > 1 else None
-    return Task(x[:count], labels=list(parts[0].values()), test=test)
+    arrays = np.split(np.stack(images), np.cumsum([*map(len, parts)])[:-1])
+    (x, labels), *held = zip(arrays, ([*part.values()] for part in parts), strict=True)
+    test, validation = (*held, None, None)[:2]
+    return Task(x, labels=labels, test=test, validation=validation)
 
 
-def _listing(root: pathlib.Path) -> dict[pathlib.Path, str]:
+def _held_out(root: pathlib.Path, classes: set[str]) -> list[dict[pathlib.Path, str]]:
+    """Its listing; or nothing, with a warning, if its labels are not those of training."""
+    found, annotations = _listing(root, strict=False), root / "val_annotations.txt"
+    if annotations.exists():  # TinyImagenet's: a file's name, its class, and a box
+        rows = (line.split() for line in annotations.read_text("utf-8-sig", "replace").splitlines())
+        labels = {row[0]: row[1] for row in rows if len(row) > 1}
+        found = {path: labels.get(path.name, "") for path in found}
+    for path, label in found.items():
+        if label not in classes:
+            warnings.warn(f"{root} is left out: {path} is in no class of training", stacklevel=3)
+            return []
+    return [found] if found else []
+
+
+def _listing(root: pathlib.Path, *, strict: bool = True) -> dict[pathlib.Path, str]:
     """Each image's class. Any other file that is no known companion will be an error."""
     found = {}
     for path in sorted(root.rglob("*")):
         inside = path.relative_to(root).parts
         hidden = any(part.startswith(".") or part == "__MACOSX" for part in inside)
         if path.is_file() and not hidden and path.suffix.lower() not in _COMPANIONS:
-            if len(inside) == 1:
+            if len(inside) == 1 and strict:
                 raise ValueError(f"{path} is in no class: each class needs a subfolder of {root}")
             found[path] = inside[0]
-    if not found:
+    if not found and strict:
         raise ValueError(f"{root} holds no images: each class needs a subfolder of them")
     return found
 

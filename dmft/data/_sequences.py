@@ -55,6 +55,8 @@ def subset(
 ) -> Task:
     """A random draw of each class that is present, with the classes in order."""
     streams = dict(zip(("train", "test", "validation"), rng.spawn(3), strict=True))
+    if test_per_class is not None and data.test is None:
+        data = _hold_out(data, whole(test_per_class, "test_per_class"), streams["test"])
 
     def draw(part: Task, name: str) -> Task:
         own = name == "train" or test_per_class is None
@@ -73,6 +75,22 @@ def subset(
         return _rows(part, np.concatenate(chosen))
 
     return _each_part(data, draw)
+
+
+def _hold_out(data: Task, count: int, rng: np.random.Generator) -> Task:
+    """With `count` training examples of each class moved to a test set."""
+    classes, labels = _need_labels(data, "`test_per_class`"), np.asarray(data.labels)
+    held = np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        members = np.flatnonzero(labels == label)
+        if len(members) <= count:
+            raise ValueError(
+                f"There is no test set, so `test_per_class` takes {count} examples from training, "
+                f"but class {classes[label]!r} has only {len(members)}"
+            )
+        held[rng.choice(members, count, replace=False)] = True
+    train, test = (_rows(data, np.flatnonzero(side)) for side in (~held, held))
+    return _with(train, test=test, validation=data.validation)
 
 
 def with_target(task: Task, target: Target) -> Task:

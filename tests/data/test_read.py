@@ -4,6 +4,7 @@ import gzip
 
 import numpy as np
 import pytest
+from cases import tiny_imagenet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -170,3 +171,13 @@ def test_a_folder_of_images(tmp_path):
     (tmp_path / "train" / "b" / "3.jpg").write_text("not an image")
     with pytest.raises(ValueError, match=r"3\.jpg cannot be read"):
         dmft.data.read_images(tmp_path, size=2)
+
+
+def test_tiny_imagenet_is_tested_on_its_annotated_images(tmp_path):
+    with pytest.warns(UserWarning, match="test is left out"):
+        task = dmft.data.read_images(tiny_imagenet(tmp_path))
+    assert (len(task.x), task.test.labels.tolist(), task.validation) == (12, [3, 2, 1, 0], None)
+    np.testing.assert_allclose(task.test.x[:, 0, 0, 0] * 255, 20 * task.test.labels, atol=1)
+    (tmp_path / "test" / "images").rename(tmp_path / "test" / "n1")
+    task = dmft.data.read_images(tmp_path)
+    assert (task.test.labels.tolist(), task.validation.labels.tolist()) == ([1] * 4, [3, 2, 1, 0])

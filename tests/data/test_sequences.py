@@ -110,3 +110,13 @@ def test_a_gram_matrix_stands_in_for_inputs_also_in_gradients():
         np.testing.assert_allclose(jax.value_and_grad(overlap)(rho), [rho, 1], atol=1e-3)
     with pytest.raises(ValueError, match="positive semi-definite"):
         overlap(2.0)
+
+
+def test_data_with_no_test_set_gives_one_up_from_training():
+    data = dmft.Task(np.arange(12.0), labels=np.arange(12) % 2)
+    (task,) = dmft.data.split(data, test_per_class=2)
+    assert (task.labels.tolist().count(0), task.test.labels.tolist()) == (4, [0, 0, 1, 1])
+    assert sorted([*task.x.tolist(), *task.test.x.tolist()]) == [*range(12)]
+    assert (task.test.x % 2 == task.test.labels).all()
+    with pytest.raises(ValueError, match="class 0 has only 6"):
+        dmft.data.split(data, test_per_class=6)
