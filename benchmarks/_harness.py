@@ -112,6 +112,7 @@ def rms_error(results: Sequence[np.ndarray], truth: np.ndarray) -> tuple[float, 
     return error, squares.std(ddof=1) / len(squares) ** 0.5 / (2 * error)
 
 
+@functools.cache
 def paper_arrays() -> list[tuple[np.ndarray, np.ndarray]]:
     """The first 3 MNIST images of each digit, plain and permuted, with the digit as the target."""
     mnist = dmft.data.load("mnist")

@@ -1,7 +1,8 @@
-"""Causal and FixedPoint beside the textbook, on the paper's setting with 4,096 samples."""
+"""Causal and FixedPoint beside the textbook and real networks, on the paper's setting."""
 
-import argparse
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,92 +20,88 @@ from ._harness import (
     paper_arrays,
     quartiles,
     rms_error,
+    run_parts,
     show,
     timed,
 )
 from .textbook import textbook
 
-SAMPLES = 4096
-METHODS = ("textbook", "Causal", "FixedPoint")
+SAMPLES, REPEATS = 4096, 7
+SOLVERS = {
+    "textbook": None,
+    "Causal": dmft.Causal(samples=SAMPLES, replicas=1),
+    "FixedPoint": dmft.FixedPoint(samples=SAMPLES, replicas=1),
+    **{f"width {n:,}": dmft.FiniteWidth(width=n, replicas=1) for n in (1024, SAMPLES)},
+}
 
 
-def outputs(arrays: list, richness: float, solver: dmft.Causal, key: int) -> jax.Array:
-    tasks, network = [dmft.Task(x, y) for x, y in arrays], dmft.MLP(richness=richness)
+def outputs(tasks: list[dmft.Task], richness: float, solver: Any, key: int) -> jax.Array:
+    network = dmft.MLP(richness=richness)
     solution = dmft.solve(network, tasks, PAPER_TRAINING, solver, record=ENDS, key=key)
     return solution.outputs[1:, :, 0]
 
 
-def runner(method: str, arrays: list, richness: float) -> Callable[[int], jax.Array]:
-    if method != "textbook":
-        solver = getattr(dmft, method)(samples=SAMPLES, replicas=1)
-        return lambda key: outputs(arrays, richness, solver, key)
-    x, y = map(np.stack, zip(*arrays, strict=True))
-    sizes = dict(steps=1000, samples=SAMPLES)
-    return lambda key: textbook(x, y, richness, 0.25, jax.random.key(key), **sizes)
+def runner(solver: Any, richness: float) -> Callable[[int], jax.Array]:
+    x, y = map(np.stack, zip(*paper_arrays(), strict=True))
+    if solver is None:
+        sizes = dict(steps=1000, samples=SAMPLES)
+        return lambda key: textbook(x, y, richness, 0.25, jax.random.key(key), **sizes)
+    tasks = [*map(dmft.Task, x, y)]
+    if isinstance(solver, dmft.FiniteWidth):  # the same networks, on 60 inputs in place of 784
+        x = x.reshape(60, -1)
+        tasks = dmft.data.from_gram(x @ x.T / 784, y.ravel(), task=np.arange(60) // 30)
+    return functools.partial(outputs, tasks, richness, solver)
 
 
-def cold(method: str, arrays: list) -> Timing:
-    return timed(runner(method, arrays, 1.0), 1)
+def cold(method: str) -> Timing:
+    return timed(runner(SOLVERS[method], 1.0), 1)
 
 
-def floor(arrays: list, repeats: int) -> None:
-    """A step cannot cost less than its product of Kˣ with the fields."""
-    kernel, fields = jnp.eye(30), jnp.ones((30, SAMPLES))
-    products = jax.jit(
-        lambda k, f: jax.lax.fori_loop(0, 2000, lambda _, f: jnp.dot(k, f, precision="highest"), f)
-    )
-    solver, values = dmft.Causal(samples=SAMPLES, replicas=1), np.geomspace(0.01, 1, 16)
-    runs = {
-        "2,000 products alone": lambda _: products(kernel, fields),
-        "Causal": runner("Causal", arrays, 1.0),
-        "a sweep of 16 richness values": lambda key: [
-            outputs(arrays, v, solver, key) for v in values
-        ],
-    }
-    found = {
-        name: np.array([t for t, _ in pairs]) for name, pairs in in_turns(runs, repeats).items()
-    }
-    rows = [[name, quartiles(t), quartiles(t / found["Causal"])] for name, t in found.items()]
-    show("The floor, and a sweep", ["", "warm (s)", "in Causal runs"], rows)
+def first_solve() -> None:
+    rows = []
+    for method in [*SOLVERS][:3]:
+        runs = [isolated(cold, method) for _ in range(3)]
+        rows.append([method, quartiles([run.compile for run in runs]), runs[0].cells[2]])
+    show("Each in a new process", ["method", COLUMNS[0], COLUMNS[2]], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--richness", type=float, nargs="+", default=[0.01, 1.0])
-    parser.add_argument("--repeats", type=int, default=7)
-    arguments, arrays = parser.parse_args(), paper_arrays()
-    alone = {method: isolated(cold, method, arrays) for method in METHODS}
-    for richness in arguments.richness:
-        truth = np.asarray(outputs(arrays, richness, dmft.Causal(samples=8192, replicas=16), 1000))
-        found = in_turns({m: runner(m, arrays, richness) for m in METHODS}, arguments.repeats)
+def race() -> None:
+    """More replicas cut any method's error as 1 / √time, which gives the times at equal error."""
+    for richness in (0.01, 1.0):
+        truth = np.asarray(runner(dmft.Causal(samples=8192, replicas=16), richness)(1000))
+        found = in_turns({name: runner(one, richness) for name, one in SOLVERS.items()}, REPEATS)
         rows, baseline = [], None
         for method, pairs in found.items():
             seconds, results = zip(*pairs, strict=True)
             error, spread = rms_error(results, truth)
             baseline = baseline or (np.array(seconds), error)
-            compiling, _, peak = alone[method].cells
-            ratios = quartiles(baseline[0] / seconds), f"{error / baseline[1]:.2f}"
-            # The textbook's samples are independent: its time grows as 1 / error².
-            equal = np.median(baseline[0] / seconds) * (baseline[1] / error) ** 2
-            rows.append(
-                [
-                    method,
-                    compiling,
-                    quartiles(seconds),
-                    peak,
-                    f"{error:.4f} ± {spread:.4f}",
-                    *ratios,
-                    f"{equal:.0f}",
-                ]
-            )
-        columns = ["method", *COLUMNS, "RMS error", "speed-up", "error ratio", "at equal error"]
+            ratios = baseline[0] / seconds, baseline[0] / seconds * (baseline[1] / error) ** 2
+            cells = quartiles(seconds), f"{error:.4f} ± {spread:.4f}", *map(quartiles, ratios)
+            rows.append([method, *cells])
         show(
             f"Richness {richness:g}: medians (quartiles), and errors against 16 × 8,192 samples",
-            columns,
+            ["method", "warm (s)", "RMS error", "speed-up", "at equal error"],
             rows,
         )
-    floor(arrays, 3)
+
+
+def floor() -> None:
+    """A step cannot cost less than its product of Kˣ with the fields."""
+    kernel, fields = jnp.eye(30), jnp.ones((30, SAMPLES))
+    products = jax.jit(
+        lambda k, f: jax.lax.fori_loop(0, 2000, lambda _, f: jnp.dot(k, f, precision="highest"), f)
+    )
+    points = [runner(SOLVERS["Causal"], value) for value in np.geomspace(0.01, 1, 16)]
+    runs = {
+        "2,000 products alone": lambda _: products(kernel, fields),
+        "Causal": points[-1],
+        "textbook": runner(None, 1.0),
+        "a sweep of 16 richness values": lambda key: [point(key) for point in points],
+    }
+    found = {name: np.array([t for t, _ in pairs]) for name, pairs in in_turns(runs, 5).items()}
+    rows = [[name, quartiles(t), quartiles(t / found["Causal"])] for name, t in found.items()]
+    show("The floor, and a sweep", ["", "warm (s)", "in Causal runs"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, first_solve, race, floor)

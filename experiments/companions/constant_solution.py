@@ -38,9 +38,17 @@ pixels = np.concatenate([np.reshape(task.x, (32, -1)) for task in pair])
 grams = dict(correlated=pixels @ pixels.T / pixels.shape[1], orthogonal=np.eye(64))
 BIASES = {"no bias": (0, 0), "hidden biases": (1, 0), "output bias": (0, 1), "both": (1, 1)}
 steps = 20 if options.quick else 400
-training, record = dmft.GradientDescent(learning_rate=0.2, steps=steps), dmft.Record(every=2)
+marks = np.unique(np.geomspace(1, steps, 60).round().astype(int))
+training = dmft.GradientDescent(learning_rate=0.2, steps=steps)
+record = dmft.Record(steps=[*marks, *(steps + marks)])
 solvers = {np.inf: dmft.Causal(samples=1024, replicas=4), 256: dmft.FiniteWidth(width=256)}
 activations = ("tanh",) if options.quick else ("tanh", "relu")
+
+
+def place(step: np.ndarray | int, task: int) -> np.ndarray:
+    """The dips are brief, so each task has a logarithmic axis of its own."""
+    return np.log1p(step) + task * np.log1p(steps)
+
 
 rows = []
 for (row, activation), (column, inputs) in itertools.product(
@@ -64,16 +72,21 @@ for (row, activation), (column, inputs) in itertools.product(
                     label: distance.value[nearest],
                     f"{label}_stderr": distance.stderr[nearest],
                 }
-            own = np.arange(len(solution.times)), (np.arange(len(solution.times)) > switch) * 1
-            low, high = (edge[own] for edge in distance.interval())
-            axes.fill_between(solution.times, low, high, color=shade, alpha=0.2, lw=0)
-            style = dict(label=name) if width == np.inf else dict(ls=":")
-            axes.plot(solution.times, distance.value[own], color=shade, **style)
+            for task in range(2):
+                at = place(np.append(0, marks), task)
+                own = np.s_[task * switch : (task + 1) * switch + 1, task]
+                low, high = (edge[own] for edge in distance.interval())
+                axes.fill_between(at, low, high, color=shade, alpha=0.2, lw=0)
+                style = dict(label=None if task else name) if width == np.inf else dict(ls=":")
+                axes.plot(at, distance.value[own], color=shade, **style)
+    ticks = np.array([0, 10, 100])
+    axes.set_xticks([*place(ticks, 0), *place(ticks, 1)], [*ticks, *ticks])
+    axes.axvline(place(0, 1), color="0.7", lw=1)
     axes.set(
-        xlabel="time (dots: width 256; bands: 95%)",
+        xlabel="step of each task (dots: width 256; bands: 95%)",
         ylabel="the present task's distance",
         ylim=(0, None),
     )
     axes.set_title(f"{activation}, {inputs} inputs")
-panels[0, 1].legend(fontsize=9, loc="lower right", ncols=2)
+panels[0, 1].legend(fontsize=9, loc="upper left")
 save(options, "constant_solution", made, rows)

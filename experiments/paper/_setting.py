@@ -26,8 +26,6 @@ from .._common import images, write
 Options = argparse.Namespace
 READOUTS = ("Gaussian", "zero")
 RICHNESS = (0.001, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 1.0)  # the paper's range
-# A sixth of the paper's steps at a fifteenth of its rate moves features less, so this goes higher.
-RESNET_RICHNESS = (0.01, 0.1, 1.0, 3.0, 10.0)
 
 
 def sized(options: Options, quick: Any, standard: Any, full: Any = None) -> Any:
@@ -52,7 +50,7 @@ def table(options: Options, name: str, point: Callable[..., dict], **axes: Any) 
     return frame[frame.index.isin(grid)].to_xarray()
 
 
-def draws(options: Options, standard: int = 5) -> range:
+def draws(options: Options, standard: int = 16) -> range:
     return range(sized(options, 2, standard, 32))
 
 
@@ -121,7 +119,7 @@ def richness_sweep(options: Options) -> xarray.Dataset:
     def point(draw: int, readout: str, richness: float) -> dict:
         return measure(options, mlp(richness, readout), draw)
 
-    axes = dict(draw=draws(options, 16), readout=READOUTS, richness=(*RICHNESS, 2.0))
+    axes = dict(draw=draws(options), readout=READOUTS, richness=(*RICHNESS, 2.0))
     return table(options, "limit_by_richness", point, **axes)
 
 
@@ -140,6 +138,11 @@ _SMALLER = dict(
     ),
     full={},
 )
+
+
+def resnet_richness(options: Options) -> tuple[float, ...]:
+    """Fewer steps at a lower rate than the paper's move features less, so they go higher."""
+    return RICHNESS if options.size == "full" else (0.01, 0.1, 1.0, 3.0, 10.0)
 
 
 def resnet(options: Options, draw: int, **changes: dict[str, Any]) -> dict[str, float]:

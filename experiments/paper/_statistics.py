@@ -21,11 +21,17 @@ RESNET_LABELS = LABELS | dict(
 
 
 def resampled(values: Table) -> Table:
-    """The mean over draws, and then those of 4,000 resamplings, which are alike in every table."""
-    count = values.sizes["draw"]
-    picks = np.random.default_rng(0).integers(count, size=(4000, count))
-    picks = xarray.DataArray(np.vstack([np.arange(count), picks]), dims=("resampling", "pick"))
-    return values.isel(draw=picks).mean("pick", skipna=False)
+    """The mean over draws, and then 4,000 means that are as plausible, alike in every table.
+
+    They follow the multivariate t distribution, so that a mean or a paired difference gets exactly
+    Student's interval. A bootstrap of so few draws would be far too narrow.
+    """
+    count, rng = values.sizes["draw"], np.random.default_rng(0)
+    noise = rng.normal(size=(4000, count))
+    noise -= noise.mean(axis=1, keepdims=True)
+    noise /= np.sqrt(count * rng.chisquare(count - 1, (4000, 1)))
+    weights = 1 / count + np.vstack([np.zeros(count), noise])
+    return xarray.dot(values, xarray.DataArray(weights, dims=("resampling", "draw")), dim="draw")
 
 
 def _along_richness(function: Callable, values: Table) -> Table:
@@ -85,13 +91,13 @@ def curves(
     (by,) = set(values.dims) - {along, "draw"} or {None}
     lines = [(None, values)] if by is None else values.groupby(by)
     shades = matplotlib.colormaps["viridis"](np.linspace(0.1, 0.8, len(lines))[::-1])
-    for (value, line), shade in zip(lines, shades, strict=True):
+    for (value, line), shade, marker in zip(lines, shades, "os^Dv", strict=False):
         line, count = line.squeeze(drop=True), values.sizes["draw"]
         mean = line.mean("draw", skipna=False)
         half = student.ppf(0.975, count - 1) * line.std("draw", ddof=1) / count**0.5
         label = value if isinstance(value, str | None) else f"{by} {value:g}".replace("inf", "∞")
         axes.fill_between(line[along], mean - half, mean + half, color=shade, alpha=0.18, lw=0)
-        axes.plot(line[along], mean, "o-", ms=3.5, color=shade, label=label)
+        axes.plot(line[along], mean, marker=marker, ms=4, color=shade, label=label)
     axes.set(xscale="log", xlabel=f"{along.replace('_', ' ')} (bands: 95%)", title=title)
     axes.set_ylabel(labels[values.name])
     if along != "richness":

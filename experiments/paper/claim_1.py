@@ -1,5 +1,7 @@
 """Does width lower forgetting under the neural-tangent parameterisation, and not under μP?"""
 
+import functools
+
 import dmft
 
 from .._common import arguments, figure, save
@@ -19,9 +21,13 @@ def dense(draw: int, readout: str, parameterization: str, width: int) -> dict:
     return measure(options, mlp(richness(parameterization, width), readout), draw, solver=solver)
 
 
+@functools.cache  # at the base width the two are one network
+def trained(draw: int, richness: float, width: int) -> dict:
+    return resnet(options, draw, network=dict(richness=richness), solver=dict(width=width))
+
+
 def convolutional(draw: int, parameterization: str, width: int) -> dict:
-    network = dict(richness=richness(parameterization, width))
-    return resnet(options, draw, network=network, solver=dict(width=width))
+    return trained(draw, richness(parameterization, width), width)
 
 
 grid = dict(readout=READOUTS, parameterization=KINDS, width=(64, 256, 1024, 4096))

@@ -8,12 +8,12 @@ import dmft
 from .._common import arguments, figure, save
 from ._setting import (
     READOUTS,
-    RESNET_RICHNESS,
     RICHNESS,
     draws,
     measure,
     mlp,
     resnet,
+    resnet_richness,
     richness_sweep,
     sized,
     table,
@@ -37,7 +37,7 @@ finite = table(options, "claim_3_mlp", dense, width=(64, 256, 1024, 4096), **gri
 limits = richness_sweep(options).average.expand_dims(width=[np.inf])
 mlps = xarray.concat([finite, limits], "width", join="inner")
 widths = sized(options, (4, 8), (8, 16, 32), (64, 256, 1024))
-grid = dict(width=widths, draw=draws(options, 4), richness=RESNET_RICHNESS)
+grid = dict(width=widths, draw=draws(options, 4), richness=resnet_richness(options))
 resnets = table(options, "claim_3_resnet", convolutional, **grid).average
 
 made, (*panels, last) = figure(3)

@@ -20,6 +20,7 @@ for row, readout in zip(panels, READOUTS, strict=True):
         curves(axes, found[metric].sel(readout=readout), f"{readout} readout")
 for name, values in (
     ("Onset of feature evolution", onset(resampled(found.feature_evolution))),
+    ("Onset of forgetting", onset(resampled(found.forgetting))),
     ("γ*", best(resampled(found.average))),
 ):
     report(name, values)

@@ -1,7 +1,7 @@
 """With residual branches scaled by 1/√depth, is γ* the same at every depth?"""
 
 from .._common import arguments, figure, save
-from ._setting import RESNET_RICHNESS, draws, resnet, sized, table
+from ._setting import draws, resnet, resnet_richness, sized, table
 from ._statistics import RESNET_LABELS, curves, transfer
 
 options = arguments(__doc__)
@@ -12,7 +12,7 @@ def point(depth: int, draw: int, richness: float) -> dict:
 
 
 depths = sized(options, (3, 6), (3, 6, 12), (6, 12, 24, 48))
-grid = dict(depth=depths, draw=draws(options, 4), richness=RESNET_RICHNESS)
+grid = dict(depth=depths, draw=draws(options, 4), richness=resnet_richness(options))
 found = table(options, "claim_5", point, **grid)
 
 made, panels = figure(2)

@@ -47,5 +47,7 @@ report(
     "Forgetting, richest over laziest", forgetting.isel(richness=-1) / forgetting.isel(richness=0)
 )
 report("Onset of forgetting", onset(forgetting))
-report("γ*", best(resampled(found.average)))
+average = resampled(found.average)
+report("γ*", best(average))
+report("Average loss less the laziest network's", average - average.isel(richness=0, drop=True))
 save(options, "objection_1", made)

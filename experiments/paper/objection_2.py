@@ -28,7 +28,7 @@ def by_hidden_rate(draw: int, readout: str, hidden_rate: float) -> dict:
     return matched(draw, readout, 1.0, hidden_rate, min(4.0, 0.25 / hidden_rate**0.5))
 
 
-grid = dict(draw=draws(options), readout=READOUTS)
+grid = dict(draw=draws(options, 10), readout=READOUTS)
 controls = dict(
     richness=table(
         options, "objection_2_richness", by_richness, **grid, richness=(0.001, 0.1, 0.3, 1.0)
@@ -39,7 +39,7 @@ controls = dict(
 )
 
 made, panels = figure(2, rows=2)
-titles = f"Stopped at loss {LOSS}, by readout", "The same at richness 1, hidden layer slowed"
+titles = f"Stopped at loss {LOSS}, by readout", "The same at γ = 1, hidden layer slowed"
 for row, title, (along, found) in zip(panels, titles, controls.items(), strict=True):
     for axes, metric in zip(row, ("feature_evolution", "forgetting"), strict=True):
         curves(axes, found[metric], title, along)

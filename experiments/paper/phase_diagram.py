@@ -39,7 +39,7 @@ def point(draw: int, similarity: float, readout: str, richness: float) -> dict:
 grid = dict(
     similarity=(0.0, 0.5, 0.75, 0.9, 1.0), readout=READOUTS, richness=(0.01, 0.1, 0.3, 1.0, 3.0)
 )
-found = table(options, "phase_diagram", point, draw=draws(options, 4), **grid)
+found = table(options, "phase_diagram", point, draw=draws(options), **grid)
 
 made, panels = figure(2, rows=2)
 titles = dict(forgetting="fall in test accuracy (%)", accuracy="final test accuracy (%)")
