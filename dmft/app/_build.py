@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from .. import data, protocols
-from ..problem._arrays import unknown_name, whole
+from ..problem._arrays import flag, unknown_name, whole
 from ..problem._checks import as_tasks, in_steps
 from ..problem._networks import MLP, Network
 from ..problem._problem import phases_of
@@ -76,11 +76,10 @@ class Builder:
         return self._kept[slot][1]
 
     def _tasks(self, options: dict[str, Any]) -> tuple[Task, ...]:
-        sequence, normalize = options.pop("sequence", None), options.pop("normalize", False)
+        sequence = options.pop("sequence", None)
+        normalize = flag(options.pop("normalize", False), "normalize")
         if sequence is not None and sequence not in SEQUENCES:
             raise unknown_name("sequence", sequence, SEQUENCES)
-        if not isinstance(normalize, bool):
-            raise ValueError(f"`normalize` must be true or false, not {normalize!r}")
         sources = [name for name in ("name", "path", "folder") if name in options]
         generated = sequence in ("similar", "teacher_student")
         if len(sources) != (not generated):

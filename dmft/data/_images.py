@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from ..problem._arrays import whole
+from ..problem._arrays import flag, whole
 from ..problem._tasks import Task
 
 _COMPANIONS = {".txt", ".csv", ".json", ".xml", ".md", ".db", ".ini"}
@@ -34,7 +34,7 @@ def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: boo
         if name in named and len(parts) < 3:
             parts += _held_out(named[name], set(parts[0].values()))
     paths = [path for part in parts for path in part]
-    images = [_pixels(path, size, gray) for path in paths]
+    images = [_pixels(path, size, flag(gray, "gray")) for path in paths]
     for path, image in zip(paths, images, strict=True):
         if image.shape[:2] != images[0].shape[:2]:
             raise ValueError(

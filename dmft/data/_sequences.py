@@ -128,7 +128,7 @@ def permuted(
     """
     if not isinstance(data, Task):
         raise TypeError(f"`data` must be a Task, such as dmft.data.load('digits'), not {data!r}")
-    if not 0 <= similarity <= 1:
+    if not 0 <= scalar(similarity, "similarity", minimum=None) <= 1:
         raise ValueError(f"`similarity` must lie between 0 and 1, not {similarity}")
     draw_rng, pixel_rng = np.random.default_rng(seed).spawn(2)
     first = with_target(subset(data, per_class, test_per_class, draw_rng), target)

@@ -114,6 +114,13 @@ def whole(value: Any, name: str, *, minimum: int = 1) -> int:
     return count
 
 
+def flag(value: Any, name: str) -> bool:
+    """Not `bool(value)`, which takes the text "false" as true."""
+    if np.ndim(value) or value not in (True, False):
+        raise ValueError(f"`{name}` must be true or false, not {value!r}")
+    return bool(value)
+
+
 def unknown_name(kind: str, name: object, choices: Iterable[str], hint: str = "") -> ValueError:
     options = sorted(choices)
     close = difflib.get_close_matches(str(name).lower(), options, n=1)

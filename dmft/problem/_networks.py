@@ -6,7 +6,7 @@ import equinox as eqx
 from jaxtyping import ArrayLike
 
 from ._activations import Activation, Elementwise, as_activation
-from ._arrays import Scalar, scalar, whole
+from ._arrays import Scalar, flag, scalar, whole
 
 _SCALES = dict(
     richness=1.0,
@@ -91,7 +91,7 @@ class MLP(Network):
             readout_init=readout_init,
         )
         Network.__init__(self, depth, activation, scales)
-        self.skip = _flag(skip, "skip")
+        self.skip = flag(skip, "skip")
 
 
 class ConvNet(Network):
@@ -122,7 +122,7 @@ class CNN(ConvNet):
         **scales: ArrayLike,
     ):
         Network.__init__(self, depth, activation, scales)
-        self.batch_norm = _flag(batch_norm, "batch_norm")
+        self.batch_norm = flag(batch_norm, "batch_norm")
 
 
 class ResNet(ConvNet):
@@ -153,18 +153,12 @@ class ResNet(ConvNet):
         Network.__init__(self, depth, activation, scales)
         if self.depth % 3:
             raise ValueError(f"A ResNet has 3 equal stages, so `depth` cannot be {depth}")
-        self.batch_norm = _flag(batch_norm, "batch_norm")
-        self.scale_branches = _flag(scale_branches, "scale_branches")
+        self.batch_norm = flag(batch_norm, "batch_norm")
+        self.scale_branches = flag(scale_branches, "scale_branches")
 
     @property
     def layers(self) -> int:
         return self.depth + 1
-
-
-def _flag(value: Any, name: str) -> bool:
-    if value not in (True, False):
-        raise ValueError(f"`{name}` must be True or False, not {value!r}")
-    return bool(value)
 
 
 def fully_connected(network: Network, what: str) -> None:

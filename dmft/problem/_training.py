@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ._arrays import Scalar, known, real, scalar, whole
+from ._arrays import Scalar, flag, known, real, scalar, whole
 from ._losses import Loss, LossFunction, as_loss
 
 
@@ -246,7 +246,7 @@ class GradientFlow(eqx.Module):
         self.rtol = None if rtol is None else above_zero(rtol, "rtol")
         self.atol = None if atol is None else above_zero(atol, "atol")
         self.max_steps = whole(max_steps, "max_steps")
-        self.reverse_only = bool(reverse_only)
+        self.reverse_only = flag(reverse_only, "reverse_only")
 
 
 def above_zero(value: float, name: str) -> float:

@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..equations._order_parameters import OrderParameters, Window
 from ..equations._saddle_point import SaddlePoint
-from ..problem._arrays import precision, unreachable, whole
+from ..problem._arrays import flag, precision, unreachable, whole
 from ..problem._checks import check
 from ..problem._networks import Network
 from ..problem._problem import Problem, assemble
@@ -81,7 +81,7 @@ class FixedPoint(Solver):
         )
         self.max_iterations = whole(max_iterations, "max_iterations")
         self.window = None if window is None else whole(window, "window")
-        self.adapt = bool(adapt)
+        self.adapt = flag(adapt, "adapt")
         self.equations = as_equations(equations)
 
     def prepare(

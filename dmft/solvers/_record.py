@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from ..problem._arrays import known, real, whole
+from ..problem._arrays import flag, known, real, whole
 from ..problem._training import GradientDescent, Training, per_phase
 
 _DEFAULT_INTERVALS = 32
@@ -63,11 +63,11 @@ class Record(eqx.Module):
         if times is not None:
             real(times, "times", minimum=0.0)
             self.times = tuple(float(time) for time in np.ravel(times))
-        self.kernels = bool(kernels or per_output)
-        self.per_output = bool(per_output)
+        self.per_output = flag(per_output, "per_output")
+        self.kernels = flag(kernels, "kernels") or self.per_output
         self.samples = whole(samples, "samples", minimum=0)
-        self.two_time = bool(two_time)
-        self.checkpoint = bool(checkpoint)
+        self.two_time = flag(two_time, "two_time")
+        self.checkpoint = flag(checkpoint, "checkpoint")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -201,6 +201,7 @@ def test_tune_from_a_file(tmp_path, capsys):
         (dict(sweep=dict(seed=[1])), r"may mean data\.seed or solver\.seed"),
         (dict(sweep=dict(depth=[1, 0])), r"`depth` must be at least 1.*depth = 0"),
         (dict(sweep=dict(depth=2)), "must be a list"),
+        (dict(record=dict(kernels="false")), "`kernels` must be true or false"),
         (dict(data=dict(angle=3)), "`angle` has no effect"),
         (dict(training=dict(learning_rate="fast")), r"In \[training\]: `learning_rate` must be"),
     ],
