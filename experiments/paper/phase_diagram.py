@@ -23,10 +23,9 @@ def tasks(draw: int, similarity: float) -> list[dmft.Task]:
     )
 
 
-def point(draw: int, similarity: float, readout: str, richness: float) -> dict:
-    training = descent(
-        options, learning_rate=2, steps=sized(options, 10, 200), loss="cross_entropy"
-    )
+def point(draw: int, similarity: float, readout: str, richness: float, rate: float = 2) -> dict:
+    steps = round(sized(options, 20, 400) / rate)
+    training = descent(options, learning_rate=rate, steps=steps, loss="cross_entropy")
     solver = dmft.Causal(samples=sized(options, 128, 1024), replicas=2)
     problem = mlp(richness, readout), tasks(draw, similarity), training, solver
     solution = dmft.solve(*problem, record=dmft.Record(per_phase=1), key=draw)
@@ -66,4 +65,9 @@ for column, (metric, title) in zip(panels.T, titles.items(), strict=True):
         axes.set_title(f"{readout} readout: {title}", fontsize=10)
     values = resampled(found[metric])
     report(f"{title}, richest less laziest", values.isel(richness=-1) - values.isel(richness=0))
+
+# Is the worst cell the work of the richness, or of a step that is too large for it?
+grid = dict(similarity=(0.5,), readout=READOUTS, richness=(3.0,), rate=(0.5,))
+slow = table(options, "phase_diagram_slow", point, draw=draws(options), **grid)
+report("The fall in test accuracy (%) with a quarter of the step", resampled(slow.forgetting))
 save(options, "phase_diagram", made)
