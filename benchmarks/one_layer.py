@@ -41,8 +41,8 @@ def outputs(tasks: list[dmft.Task], richness: float, solver: Any, key: int) -> j
     return solution.outputs[1:, :, 0]
 
 
-def runner(solver: Any, richness: float) -> Callable[[int], jax.Array]:
-    x, y = map(np.stack, zip(*paper_arrays(), strict=True))
+def runner(solver: Any, richness: float, arrays: Any = None) -> Callable[[int], jax.Array]:
+    x, y = map(np.stack, zip(*arrays or paper_arrays(), strict=True))
     if solver is None:
         sizes = dict(steps=1000, samples=SAMPLES)
         return lambda key: textbook(x, y, richness, 0.25, jax.random.key(key), **sizes)
@@ -53,14 +53,15 @@ def runner(solver: Any, richness: float) -> Callable[[int], jax.Array]:
     return functools.partial(outputs, tasks, richness, solver)
 
 
-def cold(method: str) -> Timing:
-    return timed(runner(SOLVERS[method], 1.0), 1)
+def cold(method: str, arrays: Any) -> Timing:
+    """It is given its arrays, so that loading MNIST is not in its peak."""
+    return timed(runner(SOLVERS[method], 1.0, arrays), 1)
 
 
 def first_solve() -> None:
     rows = []
     for method in [*SOLVERS][:3]:
-        runs = [isolated(cold, method) for _ in range(3)]
+        runs = [isolated(cold, method, paper_arrays()) for _ in range(3)]
         rows.append([method, quartiles([run.compile for run in runs]), runs[0].cells[2]])
     show("Each in a new process", ["method", COLUMNS[0], COLUMNS[2]], rows)
 
@@ -85,6 +86,19 @@ def race() -> None:
         )
 
 
+@jax.jit
+def barest(kernel: jax.Array, h: jax.Array) -> jax.Array:
+    """One ReLU layer and nothing else: no draws, no records, and no care for a small richness."""
+
+    def step(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        h, z = state
+        features = jax.nn.relu(h)
+        signal = 0.01 * (1 - features @ z / SAMPLES)
+        return h + kernel @ ((h > 0) * signal[:, None] * z), z + signal @ features
+
+    return jax.lax.fori_loop(0, 2000, step, (h, h[0]))[1]
+
+
 def floor() -> None:
     """A step cannot cost less than its product of Kˣ with the fields."""
     kernel, fields = jnp.eye(30), jnp.ones((30, SAMPLES))
@@ -94,6 +108,7 @@ def floor() -> None:
     points = [runner(SOLVERS["Causal"], value) for value in np.geomspace(0.01, 1, 16)]
     runs = {
         "2,000 products alone": lambda _: products(kernel, fields),
+        "the barest step": lambda _: barest(kernel, fields),
         "Causal": points[-1],
         "textbook": runner(None, 1.0),
         "a sweep of 16 richness values": lambda key: [point(key) for point in points],
