@@ -20,6 +20,6 @@ found = table(options, "depth", point, **grid, richness=(0.03, 0.1, 0.3, 1.0)).a
 made, panels = figure(2)
 for axes, readout in zip(panels, READOUTS, strict=True):
     curves(axes, found.sel(readout=readout), f"{readout} readout")
-    axes.set(yscale="log", ylim=(0.2, 20))
+    axes.set(ylim=(0, 3))  # a network whose ReLUs have died is far above
 transfer("Infinite width", found, "depth")
 save(options, "depth", made)
