@@ -4,6 +4,8 @@ import errno
 import io
 import json
 import os
+import pathlib
+import re
 import signal
 import subprocess
 import sys
@@ -145,16 +147,33 @@ def test_after_a_kill_the_same_command_resumes_and_reuses_its_compilation(tmp_pa
     xarray.testing.assert_identical(dmft.studies.load(tmp_path / "o"), whole)
 
 
+def run_shell(page, marker, folder, **variables):
+    """The page's shell block that holds `marker`, as a user would paste it."""
+    text = (pathlib.Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+    (block,) = (block for block in re.findall(r"```sh\n(.*?)```", text, re.S) if marker in block)
+    variables["PATH"] = f"{pathlib.Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables["JAX_COMPILATION_CACHE_DIR"] = str(folder / "compiled")
+    options = dict(cwd=folder, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+    return subprocess.run(["sh", "-ec", block], check=True, **options).stdout
+
+
 @pytest.mark.slow
-def test_the_template_runs_as_it_is(tmp_path, capsys):
-    main(["init"])
-    (tmp_path / "s.toml").write_text(capsys.readouterr().out, "utf-8-sig", newline="\r\n")
-    main(["run", str(tmp_path / "s.toml"), "--dry-run"])
-    assert capsys.readouterr().out.count(" MB") == 6
-    assert not (tmp_path / "s-results").exists()
-    main(["run", str(tmp_path / "s.toml")])
-    accuracy = dmft.studies.load(tmp_path / "s-results")["average_test_accuracy"]
+def test_the_documented_commands_run_the_template_as_it_is(tmp_path):
+    printed = run_shell("studies.md", "dmft init", tmp_path)
+    assert printed.count(" MB") == 6
+    assert "Tuned settings" in printed
+    assert not (tmp_path / "study-results").exists()
+    assert any((tmp_path / "results" / "figures").iterdir())
+    accuracy = dmft.studies.load(tmp_path / "results")["average_test_accuracy"]
     assert 0.5 < accuracy.sel(width=np.inf).min() < 1
+
+
+@pytest.mark.slow
+def test_the_documented_slurm_script_runs_its_share(tmp_path):
+    (tmp_path / "study.toml").write_text(TEXT, "utf-8-sig", newline="\r\n")
+    run_shell("devices.md", "#SBATCH", tmp_path, SLURM_ARRAY_TASK_ID="3")
+    status = dmft.studies.load(tmp_path / "results")["status"]
+    assert np.flatnonzero(status == "success").tolist() == [3, 19]
 
 
 def test_a_users_table_with_awkward_names(tmp_path, capsys):

@@ -8,7 +8,7 @@ from cases import ENDS, approx, reference
 
 import dmft
 
-CASE, (_, TASKS, TRAINING) = reference("relu_gradient")
+CASE, (_, TASKS, _) = reference("relu_gradient")
 slow = pytest.mark.slow
 
 

@@ -48,6 +48,8 @@ def test_the_curve_equals_goldts():
         np.diag([0.1, 0.25, 0.4]), np.zeros((3, 3)), np.diag([1, 2, 3]), 1, [10.044, 49.562, 98.33]
     )
     np.testing.assert_allclose(curve.error, [0.138641, 0.135406, 0.0687138], rtol=3e-3)
+    lengths = np.sqrt(np.outer(np.diag(curve.Q[-1]), [1, 2, 3]))
+    np.testing.assert_allclose(curve.cosines[-1] * lengths, curve.R[-1], rtol=1e-5)
 
 
 @slow
