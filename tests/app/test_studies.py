@@ -120,22 +120,18 @@ def test_a_full_disk_a_damaged_point_and_shards_all_end_with_the_same_numbers(
 @pytest.mark.slow
 def test_after_a_kill_the_same_command_resumes_and_reuses_its_compilation(tmp_path):
     (tmp_path / "s.toml").write_text(TEXT)
-    command = [
-        sys.executable,
-        "-c",
-        "import dmft.app as a; a.main()",
-        "run",
-        "s.toml",
-        "--out",
-        "o",
-    ]
+    # A background job inherits an ignored SIGINT.
+    start = "import signal as s, dmft.app as a; s.signal(s.SIGINT, s.default_int_handler); a.main()"
+    command = [sys.executable, "-c", start, "run", "s.toml", "--out", "o"]
     env = os.environ | dict(XDG_CACHE_HOME=str(tmp_path), JAX_LOG_COMPILES="1")
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     for count, stop in ((2, signal.SIGKILL), (5, signal.SIGINT)):
         with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.DEVNULL) as process:
             while len(list(tmp_path.glob("o/points/*.nc"))) < count and process.poll() is None:
                 time.sleep(0.01)
-            process.send_signal(stop)
+            while process.poll() is None:  # Python drops an interrupt that lands in a finaliser
+                process.send_signal(stop)
+                time.sleep(0.2)
         assert process.returncode != 0
     last = subprocess.run(
         command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True
