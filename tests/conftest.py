@@ -1,7 +1,18 @@
+import os
+
 import jax
 import pytest
 
 from dmft.solvers._budget import make_room_to_compile
+
+
+def pytest_configure(config):
+    """Each worker gets its own cores: XLA's threads would otherwise wait on each other's."""
+    worker = getattr(config, "workerinput", None)
+    if worker and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        own = cores[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]]
+        os.sched_setaffinity(0, own or cores)
 
 
 @pytest.fixture(autouse=True, scope="module")
