@@ -119,7 +119,7 @@ def two_time(solution: Solution, *, example: int = 0, title: str = "") -> Figure
         "G": found.gradient_kernel[:, :, :, e, 0, :, e, 0],
         "A": found.forward_response[:, :, :, e, :, e, 0],
         # The equal-time term would hide all the others.
-        "B, before equal times": np.tril(found.backward_response[:, :, :, e, 0, :, e], -1),
+        "B, off-diagonal": np.tril(found.backward_response[:, :, :, e, 0, :, e], -1),
     }
     stacks = {name: np.asarray(stack) for name, stack in stacks.items() if stack.size}
     figure, grid = panels(stacks["Φ"].shape[1], len(stacks), title, (3.5, 2.8))
