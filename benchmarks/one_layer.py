@@ -60,7 +60,7 @@ def cold(method: str, arrays: Any) -> Timing:
 
 def first_solve() -> None:
     rows = []
-    for method in [*SOLVERS][:3]:
+    for method in ("textbook", "Causal", "FixedPoint"):
         runs = [isolated(cold, method, paper_arrays()) for _ in range(3)]
         rows.append([method, quartiles([run.compile for run in runs]), runs[0].cells[2]])
     show("Each in a new process", ["method", COLUMNS[0], COLUMNS[2]], rows)

@@ -26,6 +26,7 @@ def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: boo
         gray: whether to drop the colour.
     """
     root, size = pathlib.Path(folder).expanduser(), size and whole(size, "size")
+    gray = flag(gray, "gray")
     if not root.is_dir():
         raise FileNotFoundError(f"There is no folder {root}")
     named = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
@@ -34,7 +35,7 @@ def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: boo
         if name in named and len(parts) < 3:
             parts += _held_out(named[name], set(parts[0].values()))
     paths = [path for part in parts for path in part]
-    images = [_pixels(path, size, flag(gray, "gray")) for path in paths]
+    images = [_pixels(path, size, gray) for path in paths]
     for path, image in zip(paths, images, strict=True):
         if image.shape[:2] != images[0].shape[:2]:
             raise ValueError(
@@ -51,7 +52,7 @@ def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: boo
 
 def _held_out(root: pathlib.Path, classes: set[str]) -> list[dict[pathlib.Path, str]]:
     """Its listing; or nothing, with a warning, if its labels are not those of training."""
-    found, annotations = _listing(root, strict=False), root / "val_annotations.txt"
+    found, annotations = _listing(root, loose=True), root / "val_annotations.txt"
     if annotations.exists():  # TinyImagenet's: a file's name, its class, and a box
         rows = (line.split() for line in annotations.read_text("utf-8-sig", "replace").splitlines())
         labels = {row[0]: row[1] for row in rows if len(row) > 1}
@@ -60,20 +61,20 @@ def _held_out(root: pathlib.Path, classes: set[str]) -> list[dict[pathlib.Path, 
         if label not in classes:
             warnings.warn(f"{root} is left out: {path} is in no class of training", stacklevel=3)
             return []
-    return [found] if found else []
+    return [found]
 
 
-def _listing(root: pathlib.Path, *, strict: bool = True) -> dict[pathlib.Path, str]:
+def _listing(root: pathlib.Path, *, loose: bool = False) -> dict[pathlib.Path, str]:
     """Each image's class. Any other file that is no known companion will be an error."""
     found = {}
     for path in sorted(root.rglob("*")):
         inside = path.relative_to(root).parts
         hidden = any(part.startswith(".") or part == "__MACOSX" for part in inside)
         if path.is_file() and not hidden and path.suffix.lower() not in _COMPANIONS:
-            if len(inside) == 1 and strict:
+            if len(inside) == 1 and not loose:
                 raise ValueError(f"{path} is in no class: each class needs a subfolder of {root}")
             found[path] = inside[0]
-    if not found and strict:
+    if not found:
         raise ValueError(f"{root} holds no images: each class needs a subfolder of them")
     return found
 

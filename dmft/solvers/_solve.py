@@ -116,7 +116,7 @@ def _solve(
         run = solver._run(problem, record, marks, key)
         return measure(run, problem, solver, marks, notes, names)
 
-    make_room_to_compile()
+    make_room_to_compile()  # here, so that a warm solve does not pay for it
     network, tasks, training, solver, start = settings
     kinked = network.activation.kinked and not solver._exact
     solution = through_kinks(settings, key, core=core) if kinked else core(settings, key)

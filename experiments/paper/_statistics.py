@@ -1,5 +1,6 @@
 """Intervals from resampling the draws, and curves with their bands."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -91,13 +92,14 @@ def curves(
     (by,) = set(values.dims) - {along, "draw"} or {None}
     lines = [(None, values)] if by is None else values.groupby(by)
     shades = matplotlib.colormaps["viridis"](np.linspace(0.1, 0.8, len(lines))[::-1])
-    for (value, line), shade, marker in zip(lines, shades, "os^Dv", strict=False):
+    markers = itertools.cycle("os^Dv")
+    for (value, line), shade in zip(lines, shades, strict=True):
         line, count = line.squeeze(drop=True), values.sizes["draw"]
         mean = line.mean("draw", skipna=False)
         half = student.ppf(0.975, count - 1) * line.std("draw", ddof=1) / count**0.5
         label = value if isinstance(value, str | None) else f"{by} {value:g}".replace("inf", "∞")
         axes.fill_between(line[along], mean - half, mean + half, color=shade, alpha=0.18, lw=0)
-        axes.plot(line[along], mean, marker=marker, ms=4, color=shade, label=label)
+        axes.plot(line[along], mean, marker=next(markers), ms=4, color=shade, label=label)
     axes.set(xscale="log", xlabel=f"{along.replace('_', ' ')} (bands: 95%)", title=title)
     axes.set_ylabel(labels[values.name])
     if along != "richness":

@@ -154,13 +154,16 @@ def run_shell(page, marker, folder, **variables):
 
 
 @pytest.mark.slow
-def test_the_documented_commands_run_the_template_as_it_is(tmp_path):
+def test_the_documented_commands_run_the_template_as_it_is(tmp_path, capsys):
     printed = run_shell("studies.md", "dmft init", tmp_path)
     assert printed.count(" MB") == 6
     assert "Tuned settings" in printed
     assert not (tmp_path / "study-results").exists()
     assert any((tmp_path / "results" / "figures").iterdir())
-    accuracy = dmft.studies.load(tmp_path / "results")["average_test_accuracy"]
+    (tmp_path / "results").rename(tmp_path / "study-results")  # the default --out
+    main(["run", str(tmp_path / "study.toml")])
+    assert "Resuming: 6 of 6" in capsys.readouterr().err
+    accuracy = dmft.studies.load(tmp_path / "study-results")["average_test_accuracy"]
     assert 0.5 < accuracy.sel(width=np.inf).min() < 1
 
 

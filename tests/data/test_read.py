@@ -181,3 +181,7 @@ def test_tiny_imagenet_is_tested_on_its_annotated_images(tmp_path):
     (tmp_path / "test" / "images").rename(tmp_path / "test" / "n1")
     task = dmft.data.read_images(tmp_path)
     assert (task.test.labels.tolist(), task.validation.labels.tolist()) == ([1] * 4, [3, 2, 1, 0])
+    for path in (tmp_path / "test" / "n1").iterdir():
+        path.unlink()
+    with pytest.raises(ValueError, match="test holds no images"):
+        dmft.data.read_images(tmp_path)
