@@ -6,6 +6,7 @@ Revisiting a task needs no helper: it is `phases=[0, 1, 0]`.
 from jaxtyping import ArrayLike
 
 from .problem._arrays import scalar, whole
+from .problem._limits import MOST_PHASES, refuse_above
 from .problem._training import Phase
 
 __all__ = ["interleaved", "joint", "replay"]
@@ -16,8 +17,10 @@ def replay(num_tasks: int, *, weight: ArrayLike = 0.5, buffer: int | None = None
 
     Args:
         weight: on the replayed loss, shared equally among the earlier tasks.
-        buffer: how many examples are kept in all, shared equally among the earlier tasks and
-            drawn by the training's `seed`. By default all are.
+        buffer: how many examples are kept in all, drawn by the training's `seed`. The earlier
+            tasks share it as equally as their sizes allow. By default all are kept.
+
+    To count epochs over the present task alone, train with `epochs_over="task"`.
     """
     total, one, phases = scalar(weight, "weight"), scalar(1, "weight"), []
     buffer = None if buffer is None else whole(buffer, "buffer", minimum=0)
@@ -34,7 +37,9 @@ def replay(num_tasks: int, *, weight: ArrayLike = 0.5, buffer: int | None = None
 
 def interleaved(num_tasks: int, *, rounds: int) -> list[int]:
     """The tasks in turn, `rounds` times over."""
-    return list(range(whole(num_tasks, "num_tasks"))) * whole(rounds, "rounds")
+    tasks, rounds = whole(num_tasks, "num_tasks"), whole(rounds, "rounds")
+    refuse_above(tasks * rounds, MOST_PHASES, "phases", "use fewer `rounds`")
+    return list(range(tasks)) * rounds
 
 
 def joint(num_tasks: int) -> list[dict[int, float]]:

@@ -3,7 +3,7 @@ import os
 import jax
 import pytest
 
-from dmft.solvers._budget import make_room_to_compile
+from dmft.solvers._compiled import make_room_to_compile
 
 
 def pytest_configure(config):

@@ -6,6 +6,7 @@ import runpy
 import tomllib
 
 import jupytext
+import numpy as np
 import pandas
 import pytest
 from cases import tiny_imagenet
@@ -28,8 +29,7 @@ def test_an_experiment_writes_its_figure_and_table(script, tmp_path, monkeypatch
     assert (tmp_path / "quick" / f"{script.stem}.png").stat().st_size > 0
     tables = [pandas.read_csv(path) for path in tmp_path.glob("quick/*.csv")]
     assert tables
-    # A point that diverges is NaN, and a ResNet of width 4 sometimes does.
-    assert all(table.notna().all(axis=1).mean() >= 0.5 for table in tables)
+    assert all(len(table) and table.notna().all(axis=None) for table in tables)
 
 
 @pytest.mark.slow
@@ -40,9 +40,13 @@ def test_tiny_imagenet_drops_into_the_resnet_study(tmp_path):
     study["network"]["depth"], study["solver"]["width"] = 3, 4
     study["training"] |= dict(learning_rate=0.01, epochs=1)
     with pytest.warns(UserWarning, match="left out"):
-        found = dmft.studies.run(study, progress=False)
-    assert found["test_accuracy_matrix"].shape == (5, 5)
-    assert 0 <= found["average_test_accuracy"] <= 1
+        found = dmft.studies.run(study, tmp_path / "out", progress=False)
+    # A class's test image is its training image, and its label comes from the annotations.
+    solution = dmft.studies.solution(tmp_path / "out")
+    trained, tested = solution.outputs[-1, ::3], solution.test_outputs[-1]
+    np.testing.assert_allclose(tested[np.arange(10) ^ 1], trained, atol=1e-5)
+    right = [np.argmax(trained[n, n // 2 * 2 :][:2]) == n % 2 for n in range(10)]
+    np.testing.assert_allclose(found["test_accuracy_matrix"][-1], np.reshape(right, (5, 2)).mean(1))
 
 
 @pytest.mark.slow

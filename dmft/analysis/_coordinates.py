@@ -1,6 +1,7 @@
 """The coordinate check: do activations and their updates keep their size as a network grows?"""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -97,7 +98,9 @@ def coordinate_check(
             )
             own = jax.random.fold_in(as_key(key), len(found))
             record = Record(per_phase=1, samples=width)
-            solution = solve(deep, tasks, training, solver, record=record, key=own)
+            with warnings.catch_warnings():  # so few steps are not meant to learn
+                warnings.filterwarnings("ignore", "Training did no better")
+                solution = solve(deep, tasks, training, solver, record=record, key=own)
             found.append(solution.estimate(_sizes))
     stacked = jax.tree.map(lambda *x: jnp.stack(x).reshape(len(depths), -1, 2, 3), *found)
     parts = (jax.tree.map(lambda x, n=n: x[:, :, n], stacked) for n in range(2))

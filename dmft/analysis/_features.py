@@ -18,24 +18,28 @@ def need_kernels(solution: Solution, what: str, *, tangent: bool = False) -> Non
         raise ValueError(f"{what} needs the NTK, and convolutional networks record only Φ")
 
 
+def _direction(kernel: Kernel) -> Kernel:
+    """The kernel of the centred features, at unit norm."""
+    kernel -= kernel.mean(axis=-1, keepdims=True)
+    kernel -= kernel.mean(axis=-2, keepdims=True)
+    return divide(kernel, root(jnp.sum(kernel**2, axis=(-2, -1), keepdims=True)))
+
+
 def centered_alignment(a: Kernel, b: Kernel) -> Float[Array, "*lead"]:
     """Linear CKA: the cosine between two kernels once their features are centred."""
+    return jnp.sum(_direction(a) * _direction(b), axis=(-2, -1))
 
-    def center(kernel: Kernel) -> Kernel:
-        kernel -= kernel.mean(axis=-1, keepdims=True)
-        return kernel - kernel.mean(axis=-2, keepdims=True)
 
-    def inner(a: Kernel, b: Kernel) -> Array:
-        return jnp.sum(a * b, axis=(-2, -1))
-
-    a, b = center(a), center(b)
-    return divide(inner(a, b), root(inner(a, a)) * root(inner(b, b)))
+def _misalignment(a: Kernel, b: Kernel) -> Float[Array, "*lead"]:
+    """1 − CKA as half a squared distance, which keeps its digits where features hardly move."""
+    return jnp.sum((_direction(a) - _direction(b)) ** 2, axis=(-2, -1)) / 2
 
 
 def feature_evolution(solution: Solution) -> Estimate:
     """1 − linear CKA between a task's features at its own end and later.
 
     It is averaged over the later records, the layers, and the tasks before the last phase.
+    Noise in the kernels counts as movement, so the error bar includes an estimate of that bias.
     """
     need_kernels(solution, "Feature evolution")
     own = own_phases(solution.task_weights)
@@ -48,7 +52,7 @@ def feature_evolution(solution: Solution) -> Estimate:
         each = divide(jnp.sum(later * moved, axis=0), later.sum(axis=0))
         return jnp.sum(earlier * each) / earlier.sum()
 
-    return solution.estimate(evolution)
+    return solution._estimate(evolution, with_bias=True)
 
 
 def feature_change(solution: Solution, *, since: str = "start") -> Estimate:
@@ -61,7 +65,7 @@ def feature_change(solution: Solution, *, since: str = "start") -> Estimate:
     if since not in ("start", "learned"):
         raise unknown_name("`since`", since, ("start", "learned"))
     ends = jnp.array(solution.phase_ends)[own_phases(solution.task_weights)] * (since == "learned")
-    return solution.estimate(lambda solution: _change(solution, ends))
+    return solution._estimate(lambda solution: _change(solution, ends), with_bias=True)
 
 
 def _change(solution: Solution, since: Array) -> Float[Array, "time layer task"]:
@@ -71,7 +75,7 @@ def _change(solution: Solution, since: Array) -> Float[Array, "time layer task"]
     for task, record in enumerate(since):
         rows = solution.examples(task)
         kernels = solution.feature_kernel[..., rows, rows]
-        each.append(1 - centered_alignment(kernels, kernels[record]))
+        each.append(_misalignment(kernels, kernels[record]))
     return jnp.stack(each, axis=-1)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from ..problem._arrays import real
+from ..problem._layout import by_name, column_names
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent
 from ..solvers._checkpoint import checkpoint_of
@@ -17,14 +18,18 @@ from ..solvers._solve import solve
 def predict(solution: Solution, x: Any) -> Estimate:
     """The outputs [example, output] on `x` at the end of training, with their error bars.
 
-    The solution must have been solved with `Record(checkpoint=True)`.
+    The solution must have been solved with `Record(checkpoint=True)`. A DataFrame's columns are
+    matched by name.
     """
-    checkpoint, x = checkpoint_of(solution, "`solution`"), real(x, "x")
+    checkpoint = checkpoint_of(solution, "`solution`")
+    x = by_name(real(x, "x"), column_names(x), checkpoint.columns[0], "`x`")
     if x.ndim == 0 or x.size == 0 or x.size != len(x) * checkpoint.inputs:
         raise ValueError(f"`x` must be [example, {checkpoint.inputs} inputs], not shape {x.shape}")
     y = jnp.zeros((len(x), checkpoint.outputs))
     idle = GradientDescent(learning_rate=0, steps=0)
     with warnings.catch_warnings(action="ignore"):  # they are about training, and nothing trains
-        seen = solve(checkpoint.network, Task(0 * x[:1], y[:1], test=(x, y)), idle, start=solution)
+        axis = checkpoint.channel_axis if x.shape[1:] == checkpoint.example_shape else None
+        task = Task(0 * x[:1], y[:1], test=(x, y), channel_axis=axis)
+        seen = solve(checkpoint.network, task, idle, start=solution)
     stderr = seen.test_outputs_stderr
     return Estimate(seen.test_outputs[0], None if stderr is None else stderr[0], seen.num_replicas)

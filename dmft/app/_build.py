@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from .. import data, protocols
-from ..problem._arrays import flag, unknown_name, whole
+from ..problem._arrays import unknown_name, whole
 from ..problem._checks import as_tasks, in_steps
 from ..problem._networks import MLP, Network
 from ..problem._problem import phases_of
@@ -77,7 +77,9 @@ class Builder:
 
     def _tasks(self, options: dict[str, Any]) -> tuple[Task, ...]:
         sequence = options.pop("sequence", None)
-        normalize = flag(options.pop("normalize", False), "normalize")
+        normalize = options.pop("normalize", False)
+        if normalize not in (True, False, "columns"):
+            raise ValueError(f'`normalize` must be true or false, or "columns", not {normalize!r}')
         if sequence is not None and sequence not in SEQUENCES:
             raise unknown_name("sequence", sequence, SEQUENCES)
         sources = [name for name in ("name", "path", "folder") if name in options]
@@ -105,7 +107,9 @@ class Builder:
         self._refuse_idle(
             options, "data", {"sequence"}, f"with this source and sequence={sequence!r}"
         )
-        return tuple(data.normalize(as_tasks(found))) if normalize else as_tasks(found)
+        if normalize:
+            found = data.normalize(as_tasks(found), per_column=normalize == "columns")
+        return as_tasks(found)
 
     def _source(self, options: dict[str, Any]) -> Any:
         def located(path: Any) -> Any:

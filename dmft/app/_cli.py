@@ -1,5 +1,6 @@
 """The `dmft` command."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -14,6 +15,8 @@ from ..problem._status import SolveError
 from . import _commands
 from ._demo import demo
 from ._text import printable
+
+_CACHE_BYTES = 500 * 10**6
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -58,5 +61,17 @@ def _keep_compilations() -> None:
     """So that the next process reuses them. JAX_COMPILATION_CACHE_DIR chooses another place."""
     import pooch
 
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(pooch.os_cache("dmft") / "compiled"))
+    # A cache that cannot be used costs only time.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    with contextlib.suppress(OSError, RuntimeError):  # the second, for a user with no home
+        folder = pooch.os_cache("dmft") / "compiled"
+        folder.mkdir(parents=True, exist_ok=True)
+        for entry in folder.glob("*-cache"):
+            # JAX cannot evict past an entry with no time of use, such as one that a kill cut short.
+            if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+                entry.unlink(missing_ok=True)
+        if jax.config.jax_compilation_cache_max_size == -1:  # type: ignore[attr-defined]
+            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import xarray
 
 from ..analysis import average, feature_evolution, forgetting, forgetting_rate, learning
 from ..solvers._solution import Solution
-from ._folder import FORMAT_VERSION, Folder
+from ._folder import FORMAT_VERSION, Damaged, Folder
 from ._study import Study
 
 METRICS = {metric.__name__: metric for metric in (learning, average, forgetting, forgetting_rate)}
@@ -51,14 +52,28 @@ def _coordinate(values: list[Any]) -> list[Any]:
     return [value if isinstance(value, str) else json.dumps(value) for value in values]
 
 
-def collect(study: Study, solutions: Any) -> xarray.Dataset:
-    """`solutions` yields each point's Solution, or None. Ragged axes are padded with NaN."""
-    rows, status, messages, names = [], [], [], set()
-    for solution in solutions:
-        rows.append({} if solution is None else summary(solution))
-        status.append("pending" if solution is None else solution.status.name)
-        messages.append("" if solution is None or solution.status else solution.status.message)
-        names |= set() if solution is None else {solution.task_names}
+def _is_classification(solution: Solution) -> bool:
+    """Whether the targets are classes: one-hot, or on one output a few levels such as ±1."""
+    targets, heads = np.asarray(solution.targets), np.asarray(solution._context["heads"])
+    values = targets[heads]
+    few = len(set(values.tolist())) <= max(2, len(targets) // 2) and (values % 1 == 0).all()
+    return bool(few) or solution._loss_name == "cross_entropy"
+
+
+def collect(study: Study, outcomes: Iterable[Solution | Damaged | None]) -> xarray.Dataset:
+    """`outcomes` has one entry for each point. Ragged axes are padded with NaN."""
+    rows, status, messages, names, classifies = [], [], [], set(), False
+    for found in outcomes:
+        if isinstance(found, Solution):
+            rows.append(summary(found))
+            status.append(found.status.name)
+            messages.append("" if found.status else found.status.message)
+            names.add(found.task_names)
+            classifies = classifies or _is_classification(found)
+        else:
+            rows.append({})
+            status.append("pending" if found is None else "damaged")
+            messages.append("" if found is None else f"{found.message} `dmft run` solves it again.")
     axes, grid = study.axes, tuple(map(len, study.sweep.values()))
     sizes: dict[str, int] = {}
     for dims, values in (variable for row in rows for variable in row.values()):
@@ -86,6 +101,7 @@ def collect(study: Study, solutions: Any) -> xarray.Dataset:
     if names and all(longest[: len(others)] == others for others in names):
         coords["task_name"] = "task", list(longest)
     attrs = dict(format="dmft.study", format_version=FORMAT_VERSION, name=study.name)
+    attrs |= dict(classification=int(classifies))
     return xarray.Dataset(variables, coords, attrs | dict(settings=json.dumps(study.settings)))
 
 
@@ -93,7 +109,7 @@ def load(out: str | os.PathLike) -> xarray.Dataset:
     """The results in a study's folder, so far: an axis for each swept setting."""
     folder = Folder(out)
     study = folder.study()
-    return collect(study, map(folder.solution, range(len(study.points))))
+    return collect(study, map(folder.outcome, range(len(study.points))))
 
 
 def solution(out: str | os.PathLike, point: int = 0) -> Solution:

@@ -15,6 +15,8 @@ from ..solvers._budget import readable
 from ..solvers._storage import write_atomically
 from ._text import as_csv, as_json, printable, show_results, show_table, strict
 
+_STATES = {"Solution": "done", "Damaged": "damaged: to run"}
+
 
 def init() -> None:
     """Print a commented study file: a small sweep that runs as it is."""
@@ -59,7 +61,7 @@ def run(
             size.phases,
             "flow" if size.steps is None else f"{size.steps:,}",
             readable(size.memory),
-            "done" if folder.point(number).exists() else "to run",
+            _STATES.get(type(folder.outcome(number)).__name__, "to run"),
         ]
         for number, (point, size) in enumerate(zip(parsed.points, sizes, strict=True))
     ]
@@ -104,7 +106,7 @@ def plot(
     """
     from ._figures import figures
 
-    made, out = figures(folder, point), out or folder / "figures"
+    made, out = figures(folder, point), (out or folder / "figures").expanduser()
     out.mkdir(parents=True, exist_ok=True)
     for name, figure in made.items():
         image = io.BytesIO()

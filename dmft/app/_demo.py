@@ -33,6 +33,7 @@ def demo(*, out: pathlib.Path = pathlib.Path("dmft-demo.png")) -> None:
     """
     from ..plots._overview import overview
 
+    out = out.expanduser()
     if not out.parent.is_dir() or out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(
             f"--out must be a .png, .pdf or .svg file in an existing folder, not {out}"

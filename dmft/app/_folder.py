@@ -3,18 +3,22 @@
 import json
 import os
 import pathlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..solvers._solution import Solution
-from ..solvers._storage import write_atomically
+from ..solvers._storage import NewerFormatError, write_atomically
 from ._study import Study
 
 FORMAT_VERSION = 1
 
 
+class Damaged(NamedTuple):
+    message: str
+
+
 class Folder:
     def __init__(self, path: str | os.PathLike):
-        self.path = pathlib.Path(path)
+        self.path = pathlib.Path(path).expanduser()
         self.manifest, self.results = self.path / "study.json", self.path / "results.nc"
 
     def point(self, number: int) -> pathlib.Path:
@@ -22,6 +26,15 @@ class Folder:
 
     def solution(self, number: int) -> Solution | None:
         return Solution.load(self.point(number)) if self.point(number).exists() else None
+
+    def outcome(self, number: int) -> Solution | Damaged | None:
+        """A point's Solution; or why its file cannot be read; or None if it has not run."""
+        try:
+            return self.solution(number)
+        except NewerFormatError:
+            raise
+        except (ValueError, OSError) as error:
+            return Damaged(str(error))
 
     def read(self) -> dict[str, Any]:
         if not self.manifest.is_file():
@@ -56,7 +69,7 @@ class Folder:
     def claim(self, study: Study, data: list[str]) -> None:
         self.check(study, data)
         self.point(0).parent.mkdir(parents=True, exist_ok=True)
-        if not self.manifest.exists():
+        if not self.manifest.exists() or self.read()["name"] != study.name:
             # Settings are nested as text, since strict JSON has no infinity.
             manifest = dict(
                 format_version=FORMAT_VERSION,

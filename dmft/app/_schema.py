@@ -41,6 +41,19 @@ KEYS = {
     "solver": arguments(FiniteWidth, *METHODS.values()) - {"equations"} | {"method", "seed"},
     "record": arguments(Record) - {"checkpoint"},
 }
+# The settings that take only integers.
+COUNTS = {
+    f"{section}.{key}"
+    for section, keys in {
+        "data": "num_tasks per_class test_per_class seed size examples test_examples dimension "
+        "hidden classes",
+        "network": "depth",
+        "training": "steps epochs batch_size seed max_steps rounds replay_buffer",
+        "solver": "width base_width samples replicas rank window max_iterations seed",
+        "record": "per_phase every samples",
+    }.items()
+    for key in keys.split()
+}
 TUNE_KEYS = {"objective", "settings", "steps", "learning_rate", "replicas"}
 
 

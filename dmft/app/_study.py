@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 import os
 import pathlib
 import tomllib
@@ -12,10 +13,14 @@ from typing import Any
 import numpy as np
 
 from ..data._tables import decode
+from ..problem._arrays import flag, whole
+from ..problem._limits import refuse_above
 from ._build import Builder
-from ._schema import KEYS, Settings, changed, check_keys, dotted
+from ._schema import COUNTS, KEYS, Settings, changed, check_keys, dotted
 
 Source = str | os.PathLike | Mapping[str, Any]
+
+_MOST_POINTS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +59,9 @@ class Study:
 def read_study(source: Source) -> Study:
     if isinstance(source, Mapping):
         return _parse(source, "study", pathlib.Path())
-    path = pathlib.Path(source)
+    path = pathlib.Path(source).expanduser()
     try:
-        text = decode(path, path.read_bytes(), None).replace("\r\n", "\n").replace("\r", "\n")
+        text = decode(path, path.read_bytes())
         return _parse(tomllib.loads(text), path.stem, path.parent)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -75,23 +80,33 @@ def _parse(found: Mapping[str, Any], name: str, folder: pathlib.Path) -> Study:
     check_keys(found)
     sweep = dotted(found.get("sweep", {}), "[sweep]")
     sweep = {key: _values(key, values) for key, values in sweep.items()}
+    refuse_above(math.prod(map(len, sweep.values())), _MOST_POINTS, "points", "sweep fewer values")
     settings = {section: found.get(section, {}) for section in KEYS}
     return Study(found.get("name", name), settings, sweep, found.get("tune", {}), folder)
 
 
+def _range(key: str, bounds: dict[str, Any]) -> list[Any]:
+    """Evenly spaced values: integers for a setting that counts, such as the width."""
+    spaced = np.geomspace if flag(bounds.get("log", False), "log") else np.linspace
+    ends, points = (bounds["from"], bounds["to"]), whole(bounds["points"], "points")
+    if not all(type(end) in (int, float) and math.isfinite(end) for end in ends):
+        raise ValueError(f"`from` and `to` must be finite numbers, not {ends}")
+    refuse_above(points, _MOST_POINTS, "points", "use fewer")
+    if key in COUNTS:
+        return [round(value) for value in spaced(*ends, points).tolist()]
+    return [float(f"{value:.6g}") for value in spaced(*ends, points)]
+
+
 def _values(key: str, values: Any) -> list[Any]:
     if isinstance(values, dict) and values.keys() - {"log"} == {"from", "to", "points"}:
-        spaced = np.geomspace if values.get("log") else np.linspace
         try:
-            values = [
-                float(f"{v:.6g}") for v in spaced(values["from"], values["to"], values["points"])
-            ]
-        except (TypeError, ValueError) as error:
+            values = _range(key, values)
+        except ValueError as error:
             raise ValueError(f"In [sweep], {key} has a bad range: {error}") from None
     if not isinstance(values, list) or not values:
         raise ValueError(
             f"In [sweep], {key} must be a list or {{from, to, points, log}}, not {values!r}"
         )
-    if any(value in values[:number] for number, value in enumerate(values)):
+    if len({json.dumps(v) if isinstance(v, list | dict) else v for v in values}) < len(values):
         raise ValueError(f"In [sweep], {key} repeats a value")
     return values

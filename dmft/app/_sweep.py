@@ -20,7 +20,7 @@ from ..solvers._solve import plan, solve
 from ..solvers._storage import write
 from ._build import fingerprint
 from ._collect import collect
-from ._folder import Folder
+from ._folder import Damaged, Folder
 from ._study import Source, Study, read_study
 from ._text import printable
 
@@ -89,20 +89,17 @@ def run(
     for number, solution in solved:
         solution.save(folder.point(number))
         folder.tidy(number)
-    results = collect(parsed, map(folder.solution, range(len(data))))
-    if not (results["status"] == "pending").any():
+    results = collect(parsed, map(folder.outcome, range(len(data))))
+    if not results["status"].isin(["pending", "damaged"]).any():
         write(results, folder.results)
     return results
 
 
 def _is_done(folder: Folder | None, number: int, console: Console) -> bool:
-    try:
-        return folder is not None and folder.solution(number) is not None
-    except ValueError as error:
-        if "upgrade dmft" in str(error):
-            raise
-        console.print(printable(f"Solving point {number} again: {error}"))
-        return False
+    found = None if folder is None else folder.outcome(number)
+    if isinstance(found, Damaged):
+        console.print(printable(f"Solving point {number} again: {found.message}"))
+    return isinstance(found, Solution)
 
 
 def _solve_points(

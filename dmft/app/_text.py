@@ -18,6 +18,8 @@ _SHOWN = {
     "learning_loss": "learning loss",
     "average_loss": "average loss",
     "forgetting_loss": "forgetting (loss)",
+    "average_accuracy": "accuracy",
+    "forgetting_accuracy": "forgetting (acc.)",
     "average_test_accuracy": "test accuracy",
     "forgetting_test_accuracy": "forgetting (test acc.)",
 }
@@ -66,6 +68,8 @@ def with_error(value: float, stderr: float | None) -> str:
 
 def show_results(results: Any) -> None:
     axes, shown = results["status"].dims, [name for name in _SHOWN if name in results]
+    if not results.attrs["classification"] or "average_test_accuracy" in shown:
+        shown = [name for name in shown if name not in ("average_accuracy", "forgetting_accuracy")]
     rows = rows_of(results)
     cells = [
         [
@@ -84,7 +88,7 @@ def show_results(results: Any) -> None:
         show_table("Training loss", ["after phase", *results["task_name"].values], cells)
     for row in rows:
         if row["message"]:
-            print(f"Point {row['point']}: {row['message']}")
+            print(printable(f"Point {row['point']}: {row['message']}"))
 
 
 def strict(value: Any) -> Any:

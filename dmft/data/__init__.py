@@ -2,8 +2,9 @@
 
 from ._images import read_images
 from ._models import from_gram, similar, teacher_student
+from ._normalize import normalize
 from ._read import read
-from ._sequences import normalize, permuted, rotated, split
+from ._sequences import permuted, rotated, split
 from ._sets import load
 
 __all__ = [

@@ -3,17 +3,29 @@
 import os
 import pathlib
 import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..problem._arrays import flag, whole
 from ..problem._tasks import Task
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 _COMPANIONS = {".txt", ".csv", ".json", ".xml", ".md", ".db", ".ini"}
+_LARGEST_SIZE = 4096
 _HELD_OUT = ("test", "val", "valid", "validation")
 
 
-def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: bool = False) -> Task:
+def read_images(
+    folder: str | os.PathLike,
+    *,
+    size: int | None = None,
+    gray: bool = False,
+    background: str | None = None,
+) -> Task:
     """Each subfolder is a class, and holds its images at any depth. Pixels are scaled to [0, 1].
 
     If there is a subfolder `train`, the classes are in that, and `test` and `val` beside it are the
@@ -24,9 +36,16 @@ def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: boo
     Args:
         size: scale every image to this many pixels square. Without it they must be of one size.
         gray: whether to drop the colour.
+        background: the colour that shows through transparent pixels, such as "white". By default
+            it is black, and an image that would vanish against black is an error.
+
+    Returns:
+        A Task whose classes are the folders' names, sorted: by value if all are numbers.
     """
     root, size = pathlib.Path(folder).expanduser(), size and whole(size, "size")
     gray = flag(gray, "gray")
+    if size and size > _LARGEST_SIZE:
+        raise ValueError(f"`size` is {size:,}, and the limit is {_LARGEST_SIZE:,}")
     if not root.is_dir():
         raise FileNotFoundError(f"There is no folder {root}")
     named = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
@@ -35,7 +54,7 @@ def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: boo
         if name in named and len(parts) < 3:
             parts += _held_out(named[name], set(parts[0].values()))
     paths = [path for part in parts for path in part]
-    images = [_pixels(path, size, gray) for path in paths]
+    images = [_pixels(path, size, gray, background) for path in paths]
     for path, image in zip(paths, images, strict=True):
         if image.shape[:2] != images[0].shape[:2]:
             raise ValueError(
@@ -47,7 +66,7 @@ def read_images(folder: str | os.PathLike, *, size: int | None = None, gray: boo
     arrays = np.split(np.stack(images), np.cumsum([*map(len, parts)])[:-1])
     (x, labels), *held = zip(arrays, ([*part.values()] for part in parts), strict=True)
     test, validation = (*held, None, None)[:2]
-    return Task(x, labels=labels, test=test, validation=validation)
+    return Task(x, labels=labels, test=test, validation=validation, channel_axis=-1)
 
 
 def _held_out(root: pathlib.Path, classes: set[str]) -> list[dict[pathlib.Path, str]]:
@@ -67,31 +86,66 @@ def _held_out(root: pathlib.Path, classes: set[str]) -> list[dict[pathlib.Path, 
 def _listing(root: pathlib.Path, *, loose: bool = False) -> dict[pathlib.Path, str]:
     """Each image's class. Any other file that is no known companion will be an error."""
     found = {}
-    for path in sorted(root.rglob("*")):
+    for path in _files(root, ()):
         inside = path.relative_to(root).parts
-        hidden = any(part.startswith(".") or part == "__MACOSX" for part in inside)
-        if path.is_file() and not hidden and path.suffix.lower() not in _COMPANIONS:
+        if path.suffix.lower() not in _COMPANIONS:
             if len(inside) == 1 and not loose:
                 raise ValueError(f"{path} is in no class: each class needs a subfolder of {root}")
             found[path] = inside[0]
     if not found:
         raise ValueError(f"{root} holds no images: each class needs a subfolder of them")
+    empty = [p.name for p in _visible(root) if p.is_dir() and p.name not in found.values()]
+    if empty and not loose:
+        warnings.warn(f"{root}: {empty} hold no images, so they are no classes", stacklevel=3)
     return found
 
 
-def _pixels(path: pathlib.Path, size: int | None, gray: bool) -> np.ndarray:
+def _visible(folder: pathlib.Path) -> list[pathlib.Path]:
+    return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name != "__MACOSX")
+
+
+def _files(folder: pathlib.Path, above: tuple[pathlib.Path, ...]) -> Iterator[pathlib.Path]:
+    """The files at any depth, through symbolic links. `above` are the folders that led here."""
+    if folder.resolve() in above:
+        raise ValueError(f"{folder} is a link to a folder that holds it: remove the link")
+    for path in _visible(folder):
+        if path.is_dir():
+            yield from _files(path, (*above, folder.resolve()))
+        elif path.is_file():
+            yield path
+        elif path.is_symlink():
+            raise ValueError(f"{path} is a link to {path.readlink()}, which is missing")
+
+
+def _pixels(path: pathlib.Path, size: int | None, gray: bool, background: str | None) -> np.ndarray:
     from PIL import Image, ImageOps
 
     try:
         with Image.open(path, formats=["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]) as file:
+            if file.format != "MPO" and getattr(file, "is_animated", False):
+                warnings.warn(f"{path} has several frames, and the first is read", stacklevel=3)
             image = ImageOps.exif_transpose(file)
-            deep = image.mode.startswith("I")  # 16 bits
+            deep = image.mode.startswith("I")
             if image.mode == "F":
                 raise ValueError("its pixels are floats, of unknown scale")
+            if deep and (np.asarray(image, np.int64) >> 16).any():
+                raise ValueError("its pixels do not fit in 16 bits, so their scale is unknown")
             plain = gray or image.mode in ("1", "L", "LA")
+            if image.has_transparency_data and not deep:
+                image = _opaque(image.convert("RGBA"), background)
             image = image.convert("F" if deep else "L" if plain else "RGB")
             if size:
                 image = image.resize((size, size), Image.Resampling.BOX)
             return np.asarray(image, np.float32) / (65535 if deep else 255)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path} cannot be read as an image ({error})") from None
+
+
+def _opaque(image: "Image.Image", background: str | None) -> "Image.Image":
+    from PIL import Image
+
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, background or "black"), image)
+    alpha, shown = np.asarray(image)[..., 3], np.asarray(flat)[..., :3]
+    if background is None and alpha.min() < 255 and shown.max() < 32:
+        raise ValueError('it is dark on a transparent ground: pass `background="white"`')
+    return flat

@@ -1,17 +1,15 @@
 """Task sequences made from one data set."""
 
-import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..problem._arrays import known, root, scalar, unknown_name, whole
-from ..problem._checks import as_tasks
-from ..problem._tasks import Task
+from ..problem._arrays import scalar, unknown_name, whole
+from ..problem._tasks import Task, replaced
 
 Target = Literal["one_hot", "label"]
 
@@ -23,22 +21,15 @@ def _each_part(task: Task, change: Callable[[Task, str], Task]) -> Task:
         name: None if getattr(task, name) is None else change(getattr(task, name), name)
         for name in ("test", "validation")
     }
-    return _with(train, **held)
-
-
-def _with(task: Task, **changes: Any) -> Task:
-    fields = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)} | changes
-    if fields["labels"] is not None:
-        fields |= dict(y=None, labels=np.asarray(fields["classes"])[np.asarray(fields["labels"])])
-    return Task(**fields)
+    return replaced(train, **held)
 
 
 def _rows(task: Task, rows: np.ndarray) -> Task:
-    bare = _with(task, test=None, validation=None)
+    bare = replaced(task, test=None, validation=None)
     return jax.tree.map(lambda leaf: leaf[rows] if leaf.ndim else leaf, bare)
 
 
-def _with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
+def with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
     return _each_part(task, lambda part, _: eqx.tree_at(lambda t: t.x, part, change(part.x)))
 
 
@@ -90,7 +81,7 @@ def _hold_out(data: Task, count: int, rng: np.random.Generator) -> Task:
             )
         held[rng.choice(members, count, replace=False)] = True
     train, test = (_rows(data, np.flatnonzero(side)) for side in (~held, held))
-    return _with(train, test=test, validation=data.validation)
+    return replaced(train, test=test, validation=data.validation)
 
 
 def with_target(task: Task, target: Target) -> Task:
@@ -103,7 +94,12 @@ def with_target(task: Task, target: Target) -> Task:
     return _each_part(
         task,
         lambda part, _: Task(
-            part.x, values[np.asarray(part.labels)], weights=part.weights, name=part.name
+            part.x,
+            values[np.asarray(part.labels)],
+            weights=part.weights,
+            name=part.name,
+            channel_axis=part.channel_axis,
+            _columns=part._columns,
         ),
     )
 
@@ -132,7 +128,8 @@ def permuted(
         raise ValueError(f"`similarity` must lie between 0 and 1, not {similarity}")
     draw_rng, pixel_rng = np.random.default_rng(seed).spawn(2)
     first = with_target(subset(data, per_class, test_per_class, draw_rng), target)
-    plane = first.x.shape[1:3] or (1,)  # channels move with their pixel
+    channels = first.x.shape[1] if first._channels_first else 1
+    plane = first.x.shape[2:] if first._channels_first else first.x.shape[1:3] or (1,)
     offsets = np.abs(np.indices(plane).reshape(len(plane), -1).T - (np.array(plane) - 1) / 2)
     outward = np.lexsort((offsets.sum(axis=1), offsets.max(axis=1)))
     moving = outward[: round((1 - similarity) * len(outward))]
@@ -140,9 +137,9 @@ def permuted(
     def shuffled() -> Task:
         source = np.arange(len(outward))
         source[moving] = pixel_rng.permutation(moving)
-        return _with_inputs(
-            first, lambda x: x.reshape(len(x), len(source), -1)[:, source].reshape(x.shape)
-        )
+        shape = -1, channels, len(source), first.x[0].size // (channels * len(source))
+        # Channels move with their pixel.
+        return with_inputs(first, lambda x: x.reshape(shape)[:, :, source].reshape(x.shape))
 
     return [first] + [shuffled() for _ in range(whole(num_tasks, "num_tasks") - 1)]
 
@@ -160,7 +157,8 @@ def split(
     """One task for each group of classes.
 
     Args:
-        num_tasks: cut the classes, in order, into so many groups. By default into pairs.
+        num_tasks: cut the classes that have examples, in order, into so many groups. By default
+            into pairs. If most classes have none, those get no output either.
         classes: the groups themselves, in place of `num_tasks`.
         per_class, test_per_class: as for `permuted`.
         scenario: which outputs enter a task's loss, softmax and accuracy.
@@ -172,10 +170,14 @@ def split(
     if scenario not in ("class", "task", "domain"):
         raise unknown_name("scenario", scenario, ("class", "task", "domain"))
     if classes is None:
-        count = max(1, len(names) // 2) if num_tasks is None else whole(num_tasks, "num_tasks")
-        if count > len(names):
-            raise ValueError(f"`num_tasks` is {count}, but there are only {len(names)} classes")
-        groups = np.array_split(np.arange(len(names)), count)
+        used = np.unique(np.asarray(data.labels))
+        if 2 * len(used) < len(names):  # such as labels 10 to 13, whose classes begin at 0
+            data, used = _only_classes(data, used), np.arange(len(used))
+            names = _need_labels(data, "`split`")
+        count = max(1, len(used) // 2) if num_tasks is None else whole(num_tasks, "num_tasks")
+        if count > len(used):
+            raise ValueError(f"`num_tasks` is {count}, but there are only {len(used)} classes")
+        groups = np.array_split(used, count)
     elif num_tasks is not None:
         raise ValueError("Give `split` either `num_tasks` or `classes`, not both")
     else:
@@ -191,10 +193,21 @@ def split(
         part = _rows(part, rows)
         if scenario == "domain":
             places = np.argmax(np.asarray(part.labels)[:, None] == group, axis=1)
-            return _with(part, labels=places, classes=tuple(range(max(map(len, groups)))))
-        return _with(part, outputs=tuple(group)) if scenario == "task" else part
+            return replaced(part, labels=places, classes=tuple(range(max(map(len, groups)))))
+        return replaced(part, outputs=tuple(group)) if scenario == "task" else part
 
     return [_each_part(drawn, lambda p, n, g=group: keep(p, n, g)) for group in groups]  # type: ignore[misc]
+
+
+def _only_classes(data: Task, used: np.ndarray) -> Task:
+    classes = tuple(_need_labels(data, "`split`")[place] for place in used)
+
+    def renumbered(part: Task, name: str) -> Task:
+        part = _rows(part, np.flatnonzero(np.isin(np.asarray(part.labels), used)))
+        places = np.searchsorted(used, np.asarray(part.labels))
+        return replaced(part, labels=places, classes=classes, outputs=None)
+
+    return _each_part(data, renumbered)
 
 
 def rotated(
@@ -220,26 +233,9 @@ def rotated(
     first = with_target(subset(data, per_class, test_per_class, rng), target)
 
     def turned(degrees: float) -> Task:
-        options = dict(axes=(1, 2), reshape=False, order=1, mode="grid-constant")
-        return _with_inputs(first, lambda x: jnp.asarray(rotate(np.asarray(x), degrees, **options)))
+        axes = (2, 3) if first._channels_first else (1, 2)
+        options = dict(axes=axes, reshape=False, order=1, mode="grid-constant")
+        return with_inputs(first, lambda x: jnp.asarray(rotate(np.asarray(x), degrees, **options)))
 
     step = float(scalar(angle, "angle", minimum=None))
     return [turned(number * step) for number in range(whole(num_tasks, "num_tasks"))]
-
-
-@overload
-def normalize(data: Task) -> Task: ...
-@overload
-def normalize(data: Sequence[Task]) -> list[Task]: ...
-def normalize(data: Task | Sequence[Task]) -> Task | list[Task]:
-    """Scale the inputs by one factor, so that the training examples have a mean square of 1.
-
-    Kˣ's diagonal is then about 1, which is the scale that richness and learning rate assume.
-    """
-    tasks = as_tasks(data)
-    squares = jnp.stack([jnp.sum(task.x**2) for task in tasks])
-    size = root(squares.sum() / float(sum(task.x.size for task in tasks)))
-    if known(size) == 0:
-        raise ValueError("The inputs are all 0, so they cannot be normalized")
-    scaled = [_with_inputs(task, lambda x: x / size) for task in tasks]
-    return scaled[0] if isinstance(data, Task) else scaled

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..problem._arrays import unknown_name
 from ..problem._tasks import Task
-from . import _sequences
+from . import _normalize
 from ._files import data_folder, fetch
 from ._formats import CIFAR_BATCHES, read_cifar_archive, read_cifar_batch, read_idx
 
@@ -97,4 +97,4 @@ def load(name: str, *, normalize: bool = False) -> Task:
         raise unknown_name("data set", name, _SETS)
     (x, labels), test = reader()
     task = Task(x, labels=labels, classes=10, test=test)
-    return _sequences.normalize(task) if normalize else task
+    return _normalize.normalize(task) if normalize else task

@@ -50,8 +50,30 @@ class SaddlePoint(eqx.Module):
         return batch.signal(outputs)
 
     def velocity(self, neurons: Neurons, signal: Outputs, gradients: Sequence[Field]) -> Parameters:
-        """d(θ − θ₀)/dt in units of γ, given Δ and each layer's g·Δ."""
+        """d(θ − θ₀)/dt in units of γ, given Δ and each layer's g·Δ.
+
+        If this is overridden, `neurons.parameters` and the result are always explicit weights.
+        """
         return _dynamics.velocity(neurons, signal, gradients)
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(SaddlePoint, name)
+
+    def _signal(self, batch: Batch, outputs: Outputs) -> Outputs:
+        """`signal`, which is 0 at weight 0: solvers pad a batch with different idle examples."""
+        signal = self.signal(batch, outputs)
+        if not self._overrides("signal"):
+            return signal
+        # Subtracted, and not masked, so that a weight of 0 keeps its derivative.
+        fixed = dataclasses.replace(batch, weights=jax.lax.stop_gradient(batch.weights))
+        return signal - jnp.where(batch.weights[:, None] == 0, self.signal(fixed, outputs), 0)
+
+    def _check_two_time(self, depth: int) -> None:
+        if depth > 1 and self._overrides("velocity"):
+            raise ValueError(
+                "At depth, FixedPoint holds the weights between hidden layers only as kernels, so "
+                "it cannot apply a new `velocity` to them: use Causal"
+            )
 
     def __call__(self, order: OrderParameters, window: Window) -> OrderParameters:
         """Run the neurons under `order`, and average them into new order parameters."""
@@ -75,7 +97,7 @@ class SaddlePoint(eqx.Module):
 
     def _signals(self, outputs: Array, window: Window) -> Float[Array, "time example output"]:
         times = jnp.arange(len(window.rates))
-        return jax.vmap(lambda t, f: self.signal(window.batch_at(t), f))(times, outputs)
+        return jax.vmap(lambda t, f: self._signal(window.batch_at(t), f))(times, outputs)
 
     def _average(self, order: OrderParameters, window: Window) -> tuple[OrderParameters, Paths]:
         """One sweep from the first layer to the last, each under the new kernels of those below.
@@ -83,6 +105,7 @@ class SaddlePoint(eqx.Module):
         The outputs then reflect this Δ at every layer, as the preconditioner assumes. Each run
         keeps only its own layer, and the compiler drops the rest.
         """
+        self._check_two_time(window.wiring.network.depth)
         signals = self._signals(order.outputs, window)
         kernels, runs = list(order.kernels), []
         for layer in range(len(kernels) + 1):
@@ -207,7 +230,7 @@ def precondition(
     def step(carry: tuple[Array, Any], time: Array) -> tuple[Array, Any]:
         outputs, correction = carry
         corrected = outputs[time] + correction[0]
-        surprise = equations.signal(window.batch_at(time), corrected) - signals[time]
+        surprise = equations._signal(window.batch_at(time), corrected) - signals[time]
         correction = window.step(correction, ntk(time, surprise), corrected, time)
         return outputs.at[time].set(corrected), correction
 

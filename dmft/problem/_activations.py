@@ -174,24 +174,30 @@ def _soft_ramp_jvp(overshoot: float, primals: Any, tangents: Any) -> tuple[Array
     return _soft_ramp(overshoot, u), dot * (_normal_cdf(u) + overshoot * u * _normal_pdf(u))
 
 
-def _rectifier(name: str, leak: float) -> Rectifier:
-    return Rectifier(lambda h: jnp.where(h > 0, h, leak * h if leak else 0), name, leak != 1, leak)
+class _Named(eqx.Module):
+    """A named activation's function. Unlike a lambda, it pickles and then equals its original."""
+
+    name: str = eqx.field(static=True)
+
+    def __call__(self, h: Array) -> Array:
+        if self.name not in _LEAKS:
+            return _SMOOTH[self.name](h)
+        return jnp.where(h > 0, h, _LEAKS[self.name] * h if _LEAKS[self.name] else 0)
 
 
+_LEAKS = dict(relu=0.0, leaky_relu=0.01, linear=1.0)
+_SMOOTH: dict[str, Elementwise] = dict(
+    tanh=jnp.tanh,
+    erf=erf,
+    gelu=lambda h: h * _normal_cdf(h),
+    softplus=jax.nn.softplus,
+    sigmoid=jax.nn.sigmoid,
+    silu=jax.nn.silu,
+    elu=jax.nn.elu,
+)
 _NAMED: dict[str, Activation] = {
-    activation.name: activation
-    for activation in (
-        _rectifier("relu", 0.0),
-        _rectifier("leaky_relu", 0.01),
-        _rectifier("linear", 1.0),
-        Activation(lambda h: jnp.tanh(h), "tanh"),
-        Activation(lambda h: erf(h), "erf"),
-        Activation(lambda h: h * _normal_cdf(h), "gelu"),
-        Activation(lambda h: jax.nn.softplus(h), "softplus"),
-        Activation(lambda h: jax.nn.sigmoid(h), "sigmoid"),
-        Activation(lambda h: jax.nn.silu(h), "silu"),
-        Activation(lambda h: jax.nn.elu(h), "elu"),
-    )
+    **{name: Rectifier(_Named(name), name, leak != 1, leak) for name, leak in _LEAKS.items()},
+    **{name: Activation(_Named(name), name) for name in _SMOOTH},
 }
 _ALIASES = ((jax.nn.relu, "relu"), (jnp.tanh, "tanh"), (jax.nn.identity, "linear"), (erf, "erf"))
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ._limits import LIMITS
+
 Scalar = Float[Array, ""]
 
 
@@ -48,6 +50,7 @@ def real(value: Any, name: str, *, minimum: float | None = None) -> Array:
     dtype = jnp.result_type(float)
     if hasattr(value, "detach"):  # a torch tensor
         value = value.detach().cpu().double().numpy()
+    check_unmasked(value, name)
     try:
         if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
             value = np.asarray(value)
@@ -66,6 +69,12 @@ def real(value: Any, name: str, *, minimum: float | None = None) -> Array:
         if minimum is not None and (seen < minimum).any():
             raise ValueError(f"`{name}` must be at least {minimum:g}, not {seen.min():g}")
     return array
+
+
+def check_unmasked(value: Any, name: str) -> None:
+    """NumPy's conversions drop a mask, and would use the values under it."""
+    if any(map(np.ma.is_masked, jax.tree.leaves(value))):
+        raise ValueError(f"`{name}` has masked values: remove them, or fill them with `.filled`")
 
 
 def check_finite(values: np.ndarray, what: str) -> None:
@@ -111,6 +120,8 @@ def whole(value: Any, name: str, *, minimum: int = 1) -> int:
         raise ValueError(f"`{name}` must be a plain integer, not {value!r}") from None
     if count < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}, not {count}")
+    if count > LIMITS.get(name, count):
+        raise ValueError(f"`{name}` is {count:,}, and the limit is {LIMITS[name]:,}")
     return count
 
 
@@ -129,9 +140,11 @@ def unknown_name(kind: str, name: object, choices: Iterable[str], hint: str = ""
 
 
 def unreachable(name: str, value: float | None, least: float) -> ValueError:
+    dtype = jnp.result_type(float)
+    wider = ", or turn on float64 with jax.config.update('jax_enable_x64', True)"
     return ValueError(
-        f"`{name}`={value:g} is finer than {jnp.result_type(float)} can reach: use at least "
-        f"{least:.1g}, or turn on float64 with jax.config.update('jax_enable_x64', True)"
+        f"`{name}`={value:g} is finer than {dtype} can reach: use at least {least:.1g}"
+        + wider * (dtype != np.float64)
     )
 
 

@@ -1,7 +1,6 @@
 """Whatever can be wrong across a network, its tasks and their training."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 
 import equinox as eqx
@@ -11,10 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from ._arrays import check_finite, known
+from ._layout import check_same_layout
+from ._limits import LIMITS, MOST_BATCHED_EXAMPLES, refuse_above
 from ._networks import ConvNet, Network
 from ._problem import SPLITS, Problem, columns_needed, phases_of
+from ._scales import warn_of_scale
 from ._tasks import Task
-from ._training import GradientDescent, GradientFlow, Training, per_phase
+from ._training import GradientDescent, GradientFlow, Phase, Training, per_phase
 
 
 def is_valid(problem: Problem) -> Bool[Array, ""]:
@@ -46,7 +48,7 @@ def check(
     if training.loss.name == "cross_entropy":
         _check_probabilities(tasks)
     _check_head_richness(network, tasks)
-    _warn_of_scale(network, tasks)
+    warn_of_scale(network, tasks)
     if isinstance(training, GradientDescent):
         return tasks, _checked_descent(training, network, tasks)
     return tasks, training
@@ -71,23 +73,44 @@ def _checked_descent(
 def in_steps(training: GradientDescent, tasks: tuple[Task, ...]) -> GradientDescent:
     _check_phases(training, tasks)
     phases = phases_of(training, len(tasks))
+    sizes, size = [len(task.x) for task in tasks], training.batch_size
+    counts = [phase.counts(sizes) for phase in phases]
     if training.epochs is None:
-        per_phase(training.steps, len(phases), "steps")
+        steps = list(per_phase(training.steps, len(phases), "steps"))
+    else:
+        own = training.epochs_over == "task"
+        lengths = [_own_count(p, n) if own else max(n) for p, n in zip(phases, counts, strict=True)]
+        passes = zip(per_phase(training.epochs, len(phases), "epochs"), lengths, strict=True)
+        steps = [-(-epochs * length // min(length, size or length)) for epochs, length in passes]
+    fewer = "use fewer `steps`" if training.epochs is None else "use fewer `epochs`"
+    refuse_above(sum(steps), LIMITS["steps"], "steps in all", fewer)
+    if size is not None and size < max(map(max, counts)):
+        slots = max(sum(min(size, count) for count in group) for group in counts)
+        refuse_above(sum(steps) * slots, MOST_BATCHED_EXAMPLES, "examples in minibatches", fewer)
+    if training.epochs is None:
         return training
-    largest = [max(phase.counts([len(task.x) for task in tasks])) for phase in phases]
-    passes = zip(per_phase(training.epochs, len(phases), "epochs"), largest, strict=True)
-    steps = [-(-epochs * size // min(size, training.batch_size or size)) for epochs, size in passes]
     return dataclasses.replace(training, steps=steps, epochs=None)
+
+
+def _own_count(phase: Phase, counts: list[int]) -> int:
+    """The examples of the task that a phase teaches."""
+    if phase.limits is not None or len(counts) == 1:  # replay lists that task first
+        return counts[0]
+    weights = known(jnp.stack(phase.weights))
+    if weights is None:
+        raise ValueError('`epochs_over="task"` needs weights in `phases` that are not traced')
+    return max(zip(weights.tolist(), counts, strict=True))[1]
 
 
 def _check_images(tasks: tuple[Task, ...]) -> None:
     shape = tasks[0].x.shape[1:]
     for number, task in enumerate(tasks):
         for part in filter(None, (task, task.test, task.validation)):
-            if part.x.ndim not in (3, 4) or part.x.shape[1:] != shape:
+            alike = part.x.shape[1:] == shape and task._channels_first == tasks[0]._channels_first
+            if part.x.ndim not in (3, 4) or not alike:
                 raise ValueError(
-                    "Convolutions need images of one shape, [example, row, column] or [example, "
-                    f"row, column, colour], but `x` of task {number} has shape {part.x.shape}"
+                    "Convolutions need images of one shape, [example, row, column] with or without "
+                    f"a colour axis, but `x` of task {number} has shape {part.x.shape}"
                 )
 
 
@@ -122,6 +145,13 @@ def as_tasks(tasks: Task | Sequence[Task]) -> tuple[Task, ...]:
                 f"Tasks must share one input dimension, but `x` has examples of shape "
                 f"{first.x.shape[1:]} in task 0 and {task.x.shape[1:]} in task {number}"
             )
+        check_same_layout(first.x.shape[1:], task.x.shape[1:], f"Task {number}")
+        for name, ours, theirs in zip("xy", first._columns, task._columns, strict=True):
+            if ours and theirs and ours != theirs and sorted(ours) == sorted(theirs):
+                raise ValueError(
+                    f"`{name}` of task {number} has the columns of task 0 in another order: "
+                    "reorder them, or pass `.to_numpy()` if they are shuffled on purpose"
+                )
         if task.outputs is None and task.y.shape[1] != outputs:
             raise ValueError(
                 f"`y` of task {number} has {task.y.shape[1]} outputs, but another task has "
@@ -166,32 +196,15 @@ def _check_probabilities(tasks: tuple[Task, ...]) -> None:
                 f"Cross-entropy needs at least two outputs, but task {number} has one: "
                 "build it with `labels=` and `classes=`, or use the squared loss"
             )
-        y = known(task.y)
-        if y is None:
-            continue
-        if task.outputs and y.shape[1] != len(task.outputs):
-            y = y[:, list(task.outputs)]
-        if (y < 0).any() or not np.allclose(y.sum(axis=1), 1, atol=1e-2):
-            raise ValueError(
-                f"Cross-entropy needs each row of `y` to be probabilities over the task's outputs, "
-                f"but those of task {number} are not: build it with `labels=` and `classes=`"
-            )
-
-
-def _warn_of_scale(network: Network, tasks: tuple[Task, ...]) -> None:
-    seen = [known(task.x) for task in tasks]
-    scale = known(network.weight_scale)
-    if getattr(network, "batch_norm", False) or scale is None or any(x is None for x in seen):
-        return
-    rows = [x.reshape(len(x), -1)[:1024].astype(float) for x in seen if x is not None]
-    squares = np.concatenate([np.mean(x**2, axis=1) for x in rows])
-    dimension = rows[0].shape[1]
-    unit_norm = dimension >= 8 and np.allclose(squares * dimension, 1, atol=1e-3)
-    least = 0.2 if unit_norm else 0.05
-    if not any(least < squares.mean() * factor < 20 for factor in (1, scale**2)):
-        warnings.warn(
-            f"The inputs have a mean square of {squares.mean():.3g}, far from 1, so `richness` and "
-            "`learning_rate` are not what they seem: scaling x by s acts as richness / s and "
-            "learning_rate × s². See `dmft.data.normalize`.",
-            stacklevel=4,
-        )
+        for part in filter(None, (task, task.test, task.validation)):
+            y = known(part.y)
+            if y is None:
+                continue
+            if task.outputs and y.shape[1] != len(task.outputs):
+                y = y[:, list(task.outputs)]
+            if (y < 0).any() or not np.allclose(y.sum(axis=1), 1, atol=1e-2):
+                raise ValueError(
+                    "Cross-entropy needs each row of `y` to be probabilities over the task's "
+                    f"outputs, but those of task {number} are not: build it with `labels=` and "
+                    "`classes=`"
+                )

@@ -33,7 +33,12 @@ class Loss(eqx.Module):
 
     def _custom(self, f: Float[Array, " output"], y: Float[Array, " output"]) -> Scalar:
         assert self.function is not None
-        value = jnp.asarray(self.function(f, y))
+        try:
+            value = jnp.asarray(self.function(f, y))
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+            raise ValueError(
+                "`loss` is traced by JAX, so write it with jax.numpy, and `jnp.where` for `if`"
+            ) from error
         if value.shape not in ((), f.shape):
             raise ValueError(
                 "`loss` gets one example's outputs and targets, and must return one number "
@@ -50,19 +55,3 @@ def as_loss(loss: str | LossFunction | Loss) -> Loss:
     if loss not in _NAMES:
         raise unknown_name("loss", loss, _NAMES, ", or pass a function of (outputs, targets)")
     return Loss(loss)
-
-
-def correct(
-    f: Outputs, y: Outputs, head: Head, levels: Float[Array, " level"]
-) -> Float[Array, "*batch"]:
-    """1 where the largest output is the target's.
-
-    A head of one output is right where no value in the sorted `levels` is nearer than its target:
-    that is the sign for targets ±1, and rounding for a digit.
-    """
-    f, y = jax.lax.stop_gradient((f, y))
-    best = [jnp.argmax(jnp.where(head, values, -jnp.inf), axis=-1) for values in (f, y)]
-    value, target = (jnp.sum(jnp.where(head, values, 0), axis=-1) for values in (f, y))
-    nearest = levels[jnp.searchsorted((levels[1:] + levels[:-1]) / 2, value)]
-    right = jnp.where(head.sum(axis=-1) == 1, nearest == target, best[0] == best[1])
-    return jnp.where(jnp.isfinite(value), right, jnp.nan).astype(f.dtype)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ._arrays import Scalar, divide
 from ._losses import Loss
-from ._networks import Network
+from ._networks import ConvNet, Network
 from ._protocol import Minibatches, Pace, Rates, Terms, minibatches
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Phase, Training, per_phase, phase_rates
@@ -27,7 +27,7 @@ class Batch(eqx.Module):
     targets: Float[Array, "example output"]
     heads: Bool[Array, "example output"]
     loss: Loss
-    scales: Float[Array, " output"] | None = None  # from the network's outputs to the heads'
+    scales: Float[Array, "*example output"] | None = None  # γ / γ_head
 
     def objective(self, outputs: Float[Array, "example output"]) -> Scalar:
         outputs = outputs if self.scales is None else outputs * self.scales
@@ -56,6 +56,8 @@ class Problem(eqx.Module):
     start: Any  # the checkpoint that training goes on from, if any
     sizes: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # [split][task]
     example_shape: tuple[int, ...] = eqx.field(static=True)
+    task_heads: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    explicit: bool = eqx.field(static=True, default=False)  # whether single weights must be held
 
     @property
     def trained(self) -> int:
@@ -145,7 +147,9 @@ def columns_needed(task: Task) -> int:
 
 def _targets(task: Task, part: Task, outputs: int) -> tuple[Array, np.ndarray]:
     head = np.array(task.outputs or range(outputs))
-    columns = head if part.y.shape[1] == len(head) else np.arange(part.y.shape[1])
+    # A class owns its output, in whatever order the head lists them.
+    owned = task.classes is not None and part.y.shape[1] == outputs
+    columns = head if part.y.shape[1] == len(head) and not owned else np.arange(part.y.shape[1])
     y = jnp.zeros((len(part.y), outputs)).at[:, columns].set(part.y)
     return y, np.broadcast_to(np.isin(np.arange(outputs), head), y.shape)
 
@@ -200,6 +204,11 @@ def _terms(training: Training, groups: list[list[int]], boosts: Array, continued
     )
 
 
+def earlier_phases(start: Any) -> int:
+    """The phases that came before, if training goes on as if it had never stopped."""
+    return start.phases if start is not None and start.uninterrupted else 0
+
+
 def assemble(
     network: Network, tasks: Sequence[Task], training: Training, start: Any = None
 ) -> Problem:
@@ -230,11 +239,15 @@ def assemble(
         map(max, groups)
     ):
         steps = per_phase(training.steps, len(phases), "steps")
-        batches = minibatches(groups, steps, training.batch_size or size, seed)
+        batches = minibatches(
+            groups, steps, training.batch_size or size, seed, earlier_phases(start)
+        )
+    transposed = isinstance(network, ConvNet) and tasks[0]._channels_first
+    inputs = [jnp.moveaxis(part.x, 1, -1) if transposed else part.x for _, part in parts]
     return Problem(
         network,
         training,
-        x=jnp.concatenate([part.x.reshape(len(part.x), -1) for _, part in parts]),
+        x=jnp.concatenate([x.reshape(len(x), -1) for x in inputs]),
         y=jnp.concatenate(targets),
         heads=jnp.asarray(np.concatenate(heads)),
         members=jnp.asarray(np.stack([np.pad(r, (0, size - len(r)), "edge") for r, _ in members])),
@@ -245,5 +258,6 @@ def assemble(
         minibatches=batches,
         start=start,
         sizes=sizes,
-        example_shape=tasks[0].x.shape[1:],
+        example_shape=inputs[0].shape[1:],
+        task_heads=tuple(task.outputs or tuple(range(outputs)) for task in tasks),
     )

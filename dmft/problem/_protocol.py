@@ -59,7 +59,7 @@ class Minibatches(eqx.Module):
 
 
 def minibatches(
-    groups: list[list[int]], steps: tuple[int, ...], size: int, seed: int
+    groups: list[list[int]], steps: tuple[int, ...], size: int, seed: int, first_phase: int
 ) -> Minibatches:
     """`groups` has, for each phase, how many members each of its tasks has.
 
@@ -68,7 +68,7 @@ def minibatches(
     """
     slots = max(sum(min(size, count) for count in counts) for counts in groups)
     places, factors = [], []
-    for phase, (counts, length) in enumerate(zip(groups, steps, strict=True)):
+    for phase, (counts, length) in enumerate(zip(groups, steps, strict=True), first_phase):
         columns, weights, first = [], [], 0
         for number, count in enumerate(counts):
             taken, rng = min(size, count), np.random.default_rng([seed, phase, number])

@@ -1,26 +1,30 @@
 """One task's examples."""
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ._arrays import Scalar, known, real, scalar, whole
+from ._labels import number_labels
+from ._layout import Names, by_name, channels_first, check_same_layout, column_names
 
 
 class Task(eqx.Module):
     """Examples with targets, `Task(x, y)`, or with labels, `Task(x, labels=, classes=)`.
 
     Args:
-        x: inputs [example, ...]; networks flatten each example.
+        x: inputs [example, ...]; networks flatten each example. The columns of DataFrames are
+            matched by name.
         y: targets [example] or [example, output], whatever their dtype.
         labels: a class for each example; they become one-hot targets.
         classes: how many classes there are, or their names in the order of the outputs.
-            By default 0 to the largest label, or the sorted words.
+            By default 0 to the largest label. Words, ±1 and the like, and sparse codes above 1,000
+            give their distinct values instead, sorted.
         weights: each example's share of the task's training loss, which is their weighted mean.
         outputs: the outputs that are this task's head; its loss and accuracy see no others.
             Targets have a column either for each of these or for each output of the network.
@@ -29,6 +33,7 @@ class Task(eqx.Module):
         test, validation: held-out examples, as a Task or as a pair like this task's own:
             (x, y) or (x, labels).
         name: for tables and plots.
+        channel_axis: for images with colour channels, 1 or -1. By default the shape decides.
     """
 
     x: Float[Array, "example ..."]
@@ -41,6 +46,8 @@ class Task(eqx.Module):
     classes: tuple[Hashable, ...] | None = eqx.field(static=True)
     outputs: tuple[int, ...] | None = eqx.field(static=True)
     name: str | None = eqx.field(static=True)
+    channel_axis: int | None = eqx.field(static=True)
+    _columns: tuple[Names | None, Names | None] = eqx.field(static=True)  # of DataFrames x and y
 
     def __init__(
         self,
@@ -55,7 +62,13 @@ class Task(eqx.Module):
         test: "Task | tuple[Any, Any] | None" = None,
         validation: "Task | tuple[Any, Any] | None" = None,
         name: str | None = None,
+        channel_axis: int | None = None,
+        _columns: tuple[Names | None, Names | None] | None = None,
     ):
+        if channel_axis not in (None, 1, -1):
+            raise ValueError(f"`channel_axis` must be 1 or -1, not {channel_axis!r}")
+        self.channel_axis = channel_axis
+        self._columns = _columns or (column_names(x), column_names(y))
         self.name = None if name is None else str(name)
         self.x = real(x, "x")
         if self.x.ndim == 0 or self.x.size == 0:
@@ -71,17 +84,22 @@ class Task(eqx.Module):
             self.y = targets.reshape(len(targets), -1)
             self.labels = self.classes = None
         else:
-            self.labels, self.classes = _number_labels(labels, classes)
+            self.labels, self.classes = number_labels(labels, classes)
             # A traced label cannot be checked here; NaN makes the solve report it.
-            self.y = jnp.eye(len(self.classes)).at[self.labels].get(mode="fill")
+            self.y = _one_hot(self.labels, len(self.classes))
         if len(self.y) != len(self.x):
             given = "y" if labels is None else "labels"
             raise ValueError(f"`x` has {len(self.x)} examples but `{given}` has {len(self.y)}")
         self.weights = None if weights is None else _check_weights(weights, len(self.x))
         self.outputs = None if outputs is None else _check_head(outputs, self.y.shape[1])
+        self.y = _inside_head(self, self.outputs, "")
         self.richness = None if richness is None else scalar(richness, "richness")
         self.test = self._held_out(test, "test")
         self.validation = self._held_out(validation, "validation")
+
+    @property
+    def _channels_first(self) -> bool:
+        return channels_first(self.x.shape[1:], self.channel_axis)
 
     def _held_out(self, examples: "Task | tuple[Any, Any] | None", name: str) -> "Task | None":
         if examples is None:
@@ -95,6 +113,12 @@ class Task(eqx.Module):
                 examples = Task(x, labels=y, classes=self.classes) if by_label else Task(x, y)
             except ValueError as error:
                 raise ValueError(f"In `{name}`: {error}") from None
+        x, y = (
+            by_name(values, names, wanted, f"`{name}`")
+            for values, names, wanted in zip(
+                (examples.x, examples.y), examples._columns, self._columns, strict=True
+            )
+        )
         for what, mine, theirs in (("inputs", self.x, examples.x), ("targets", self.y, examples.y)):
             if mine.size // len(mine) != theirs.size // len(theirs):
                 raise ValueError(
@@ -103,37 +127,57 @@ class Task(eqx.Module):
                 )
         if self.classes and examples.classes and self.classes != examples.classes:
             raise ValueError(f"`{name}` has classes {examples.classes}, not {self.classes}")
-        return examples
+        check_same_layout(self.x.shape[1:], x.shape[1:], f"`{name}`")
+        if examples.outputs is not None and set(examples.outputs) != set(self.outputs or ()):
+            raise ValueError(f"`{name}` has the head {examples.outputs}, not {self.outputs}")
+        if x is not examples.x or y is not examples.y:
+            examples = replaced(examples, x=x, y=y, _columns=self._columns)
+        y = _inside_head(examples, self.outputs, f"In `{name}`: ")
+        return eqx.tree_at(lambda task: task.y, examples, y)
 
 
-def _number_labels(
-    labels: Any, classes: int | Sequence[Hashable] | None
-) -> tuple[Int[Array, " example"], tuple[Hashable, ...]]:
-    names: tuple[Hashable, ...] | None = None
-    if classes is not None:
-        counted = np.ndim(classes) == 0 and not isinstance(classes, range)  # type: ignore[arg-type]
-        names = tuple(range(whole(classes, "classes")) if counted else np.asarray(classes).tolist())
-        if len(set(names)) != len(names):
-            raise ValueError(f"`classes` repeats a name: {names}")
-    seen = known(labels) if isinstance(labels, jax.Array) else np.asarray(labels)
-    if seen is None:
-        if names is None or names != tuple(range(len(names))):
-            raise ValueError("Traced `labels` need `classes=` as a number")
-        return jnp.where(labels < 0, len(names), labels).astype(jnp.int32), names
-    if seen.ndim != 1 or seen.size == 0:
-        raise ValueError(f"`labels` must be [example], not {seen.shape}: pass targets as `y`")
-    values = seen.tolist()
-    if names is None:
-        words = all(isinstance(value, str) for value in values)
-        largest = 0 if words else int(np.nan_to_num(seen.astype(float), posinf=0).max())
-        names = tuple(sorted(set(values)) if words else range(largest + 1))
-    position = {name: index for index, name in enumerate(names)}
-    for row, value in enumerate(values):
-        if value not in position:
-            raise ValueError(
-                f"`labels` has {value!r} at example {row}, which is outside `classes` {names}"
-            )
-    return jnp.asarray(np.array([position[value] for value in values], np.int32)), names
+def replaced(task: Task, **changes: Any) -> Task:
+    """`task` with other fields, checked again. Its `labels` field holds the classes' places."""
+    fields = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)} | changes
+    if fields["labels"] is not None:
+        fields |= dict(y=None, labels=np.asarray(fields["classes"])[np.asarray(fields["labels"])])
+    return Task(**fields)
+
+
+def _one_hot(labels: Int[Array, " example"], classes: int) -> Float[Array, "example output"]:
+    seen = known(labels)
+    if seen is not None:
+        return jnp.asarray((seen[:, None] == np.arange(classes)).astype(jnp.result_type(float)))
+    return jnp.where(labels[:, None] < classes, labels[:, None] == jnp.arange(classes), jnp.nan)
+
+
+def _inside_head(
+    task: Task, head: tuple[int, ...] | None, where: str
+) -> Float[Array, "example output"]:
+    """The targets, if every example's class has an output in the head.
+
+    Any other example's loss and accuracy would be perfect from the start. A head of one output
+    may tell its class from all the rest.
+    """
+    if head is None or task.y.shape[1] == len(head):
+        return task.y
+    y, columns = known(task.y), np.array(head)
+    if y is None:
+        checked = task.labels is not None and len(head) > 1
+        return jnp.where(task.y[:, columns].any(1)[:, None], task.y, jnp.nan) if checked else task.y
+    outside = ~y[:, columns].any(axis=1)
+    one_hot = ((y == 1).sum(axis=1) == 1).all() and ((y != 0).sum(axis=1) == 1).all()
+    if one_hot and (
+        outside.any() if len(head) > 1 else outside.all() and task.classes and not where
+    ):
+        row = int(outside.argmax())
+        output = int(y[row].argmax())
+        label = output if task.classes is None else task.classes[output]
+        raise ValueError(
+            f"{where}Example {row} has class {label!r}, whose output {output} is outside the head, "
+            f"`outputs`={head}: add it to `outputs`, or give `classes` as the head's own classes"
+        )
+    return task.y
 
 
 def _check_weights(weights: Any, examples: int) -> Float[Array, " example"]:

@@ -1,6 +1,7 @@
 """How a network is trained: phases, each a weighting of the tasks."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ._arrays import Scalar, flag, known, real, scalar, whole
+from ._arrays import Scalar, flag, known, real, scalar, unknown_name, whole
+from ._limits import LIMITS, MOST_PHASES, refuse_above
 from ._losses import Loss, LossFunction, as_loss
 
 
@@ -22,9 +24,23 @@ class Phase(eqx.Module):
     limits: tuple[int | None, ...] | None = eqx.field(static=True, default=None)  # on examples
 
     def counts(self, sizes: Sequence[int]) -> list[int]:
-        """How many examples each of its tasks brings."""
-        limits = self.limits or (None,) * len(self.tasks)
-        return [min(sizes[t], n or sizes[t]) for t, n in zip(self.tasks, limits, strict=True)]
+        """How many examples each of its tasks brings.
+
+        The limits share one buffer: room that a small task cannot fill goes to the others.
+        """
+        counts, limits = [sizes[task] for task in self.tasks], self.limits or ()
+        limited = [place for place, limit in enumerate(limits) if limit is not None]
+        room = sum(limit or 0 for limit in limits)
+        while limited:
+            share, extra = divmod(room, len(limited))
+            small = [place for place in limited if counts[place] <= share]
+            if not small:
+                for rank, place in enumerate(limited):
+                    counts[place] = share + (rank < extra)
+                break
+            room -= sum(counts[place] for place in small)
+            limited = [place for place in limited if place not in small]
+        return counts
 
 
 def _as_phase(phase: Any, number: int) -> Phase:
@@ -53,6 +69,7 @@ def _as_phases(phases: Any) -> tuple[Phase, ...] | None:
         return None
     if isinstance(phases, Mapping | str) or not hasattr(phases, "__len__") or len(phases) == 0:
         raise ValueError("`phases` must be a list with one entry for each phase, such as [0, 1, 0]")
+    refuse_above(len(phases), MOST_PHASES, "phases", "use fewer, and go on with `start=`")
     return tuple(_as_phase(phase, number) for number, phase in enumerate(phases))
 
 
@@ -66,9 +83,29 @@ def per_phase(values: Any, phases: int, name: str) -> tuple[Any, ...]:
 
 
 def _as_rate(rate: Any, steps: int) -> Array:
-    if callable(rate):
-        rate = jnp.broadcast_to(jax.vmap(rate)(jnp.arange(steps)), (steps,))
-    return real(rate, "learning_rate", minimum=0.0)
+    rates = real(_evaluate(rate, steps) if callable(rate) else rate, "learning_rate", minimum=0.0)
+    if callable(rate) and rates.shape != (steps,):
+        raise ValueError(f"A schedule must give one number for a step, not shape {rates.shape[1:]}")
+    return rates
+
+
+def _evaluate(schedule: Callable[[Any], ArrayLike], steps: int) -> ArrayLike | list[ArrayLike]:
+    """A schedule's values, as Python's own arithmetic would give them.
+
+    An integer array would not do: its negative powers are 0, and its products wrap around. Floats
+    are quick and exact. A schedule that branches or indexes gets Python's integers instead.
+    """
+    with contextlib.suppress(TypeError, IndexError):
+        return jax.vmap(schedule)(jnp.arange(steps, dtype=float))
+    try:
+        return [schedule(step) for step in range(steps)]
+    except AttributeError:  # it uses an array's methods
+        return jax.vmap(schedule)(jnp.arange(steps))
+    except (TypeError, IndexError, ArithmeticError) as error:
+        raise ValueError(
+            f"The schedule in `learning_rate` must give a rate for steps 0 to {steps - 1}, "
+            f"but it failed: {error}"
+        ) from error
 
 
 def _per_phase(value: Any, name: str, most: int = 1) -> Array | None:
@@ -96,9 +133,13 @@ class GradientDescent(eqx.Module):
 
     Args:
         learning_rate: η. One value or one per phase; an array with a value for each step, of all
-            training or of a phase; or an optax schedule, which restarts at each phase.
+            training or of a phase; or a schedule, such as optax's: a function of the step,
+            which restarts at each phase.
         steps: one number, or one per phase.
-        epochs: in place of `steps`, passes through the largest task of each phase.
+        epochs: in place of `steps`, passes through the examples that `epochs_over` names.
+        epochs_over: "largest" counts an epoch over the task with the most examples in the phase,
+            a replayed one too. "task" counts it over the phase's own task: the one that
+            `protocols.replay` is teaching, or else the one of largest weight.
         loss: "squared" (½‖y − f‖²), "cross_entropy", or a function of one example's outputs
             and targets.
         phases: by default one per task, in order. An entry is a task's index, a dict from tasks
@@ -114,12 +155,14 @@ class GradientDescent(eqx.Module):
         stop_loss: a phase idles once its weighted loss has fallen to this; one value or one per
             phase. `stats["steps_taken"]` says when.
         optimizer: for `FiniteWidth` only, an optax optimiser in place of momentum and decay. It
-            sees θ and γ² N ∇loss, and η multiplies its updates. With it, η is 1 by default.
+            sees θ and γ² N ∇loss, and γ² N loss if it asks for a value, as `optax.lbfgs` does.
+            η multiplies its updates, and is 1 by default.
     """
 
     learning_rate: Any
     steps: Any = eqx.field(static=True)
     epochs: Any = eqx.field(static=True)
+    epochs_over: str = eqx.field(static=True)
     loss: Loss
     phases: tuple[Phase, ...] | None
     batch_size: int | None = eqx.field(static=True)
@@ -137,6 +180,7 @@ class GradientDescent(eqx.Module):
         learning_rate: Any = None,
         steps: int | Sequence[int] | None = None,
         epochs: int | Sequence[int] | None = None,
+        epochs_over: str = "largest",
         loss: str | LossFunction = "squared",
         phases: Any = None,
         batch_size: int | None = None,
@@ -153,6 +197,11 @@ class GradientDescent(eqx.Module):
         if learning_rate is None and optimizer is None:
             raise ValueError("GradientDescent needs a `learning_rate`")
         self.steps, self.epochs = _counts(steps, "steps"), _counts(epochs, "epochs")
+        if isinstance(self.steps, tuple):
+            refuse_above(sum(self.steps), LIMITS["steps"], "steps in all", "use fewer")
+        if epochs_over not in ("largest", "task"):
+            raise unknown_name("`epochs_over`", epochs_over, ("largest", "task"))
+        self.epochs_over = epochs_over
         self.learning_rate = _as_rates(1 if learning_rate is None else learning_rate, self.steps)
         self.loss = as_loss(loss)
         self.phases = _as_phases(phases)

@@ -1,7 +1,8 @@
 """Memory estimates, so that a problem that cannot fit is refused before any work."""
 
-import os
+import contextlib
 import pathlib
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -44,27 +45,28 @@ def record_bytes(problem: Problem, record: Record, timeline: Timeline, replicas:
 
 
 def available_bytes() -> float:
-    limits = [(jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")]
-    if limits[0] is None:
-        if hasattr(os, "sysconf"):
-            limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-        container = pathlib.Path("/sys/fs/cgroup/memory.max")
-        if container.exists() and container.read_text().strip().isdigit():
-            limits.append(int(container.read_text()))
-    return min((limit for limit in limits if limit), default=float("inf"))
+    """The memory of the accelerator; or of the machine, as far as this process may use it."""
+    import psutil
+
+    on_device = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return on_device or min([psutil.virtual_memory().total, *cgroup_limits(pathlib.Path("/"))])
 
 
-def make_room_to_compile() -> None:
-    """A compiled solve takes some 600 memory mappings on a CPU, and Linux allows a process about
-    65,000. XLA crashes when they run out, so past half of them JAX's compiled programs are dropped.
+def cgroup_limits(root: pathlib.Path) -> Iterator[int]:
+    """The memory limits of this process's control groups and of all above them.
+
+    A container's limit is at the top of its tree, and a Slurm job's a few levels above the process.
     """
-    try:
-        allowed = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
-        used = pathlib.Path("/proc/self/maps").read_bytes().count(b"\n")
-    except OSError:
-        return
-    if 2 * used > allowed:
-        jax.clear_caches()
+    listing, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        group = pathlib.PurePosixPath(path.lstrip("/"))
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1, or 2
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # hidden from a container, or "max"
+                yield int((mount / controllers / folder / name).read_text())
 
 
 def readable(size: float) -> str:
@@ -74,13 +76,22 @@ def readable(size: float) -> str:
     return f"{size / 1e6:.0f} MB"
 
 
-def refuse_if_too_large(working: float, records: float, advice: str) -> None:
+def record_advice(record: Record, timeline: Timeline) -> str:
+    """What could still be left out of the records."""
+    options = {
+        "fewer times, with `Record(per_phase=1)`": timeline.size > len(timeline.marks) + 1,
+        "no `per_output`": record.per_output,
+        "no `kernels`": record.kernels,
+        "fewer `samples` of h and g": record.samples > 0,
+    }
+    left = [option for option, possible in options.items() if possible]
+    return f"Record less: {', or '.join(left)}." if left else ""
+
+
+def refuse_if_too_large(size: float, advice: str) -> None:
     available = available_bytes()
-    if working + records <= available:
-        return
-    if records > working:
-        advice = "Record less: fewer times with `Record(per_phase=1)`, or no kernels or samples."
-    raise MemoryError(
-        f"This solve needs about {readable(working + records)} of memory, and the device has "
-        f"{readable(available)}. {advice}"
-    )
+    if size > available:
+        raise MemoryError(
+            f"This solve needs about {readable(size)} of memory, and the device has "
+            f"{readable(available)}. {advice}"
+        )

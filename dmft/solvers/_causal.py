@@ -13,7 +13,7 @@ from ..problem._arrays import frozen, whole
 from ..problem._problem import Problem
 from ..problem._training import GradientDescent, above_zero
 from ._budget import population_bytes
-from ._checkpoint import earlier_rank, keeping, origin, with_checkpoint
+from ._checkpoint import earlier_rank, keeping, origin, was_dense, with_checkpoint
 from ._control import corrected, initial_ntk
 from ._driver import drive
 from ._inputs import draw_ends
@@ -75,17 +75,24 @@ class Causal(Solver):
             if isinstance(problem.training, GradientDescent):
                 rank = min(rank, max(1, problem.batch_size * sum(problem.steps)))
         rank += earlier_rank(problem)
-        return None if 2 * rank >= self.samples else rank
+        dense = problem.explicit or 2 * rank >= self.samples or was_dense(problem)
+        return None if dense else rank
 
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
         if record.samples > self.samples:
             raise ValueError(f"`Record(samples={record.samples})` exceeds the solver's `samples`")
         notes = super()._check(problem, record)
+        if self.equations._overrides("__call__"):
+            raise ValueError(
+                "Causal does not iterate, so it never calls the equations' `__call__`: override "
+                "`signal` or `velocity` instead"
+            )
         if self._dense(problem):
+            why = f"The learned weights need a rank too near the {self.samples:,} samples"
+            why = "A new `velocity` acts on single weights" if problem.explicit else why
             notes += (
-                f"The learned weights need a rank too near the {self.samples:,} samples, so Causal "
-                "keeps them as dense matrices: it is an ensemble of networks of that width, with a "
-                "bias that more `samples` lower."
+                f"{why}, so Causal keeps them as dense matrices: it is an ensemble of networks of "
+                "that width, with a bias that more `samples` lower."
                 + " `Solution.width_bias` estimates it."
                 * (problem.start is None),
             )

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..equations._lazy import typical_field
+from ..problem._arrays import Scalar
 from ..problem._losses import Head, Loss, Outputs
 from ..problem._problem import Batch, Problem
 from ..problem._protocol import Pace, Terms
@@ -28,6 +30,7 @@ class Course(eqx.Module):
     weights: Float[Array, "time example"]
     trained: Bool[Array, "time example"]
     paces: Pace
+    field_size: Scalar  # of the first training, so that a kink is smoothed alike ever after
 
 
 class _TwoLosses(Loss):
@@ -66,11 +69,13 @@ def course_of(problem: Problem) -> Course:
         weights,
         blank.at[members].set(1) > 0,
         dataclasses.replace(paces, rate=paces.rate.at[-1].set(0)),
+        typical_field(problem.network, problem.x[: problem.trained]),
     )
-    return own if problem.start is None else _joined(problem.start.course, own)
+    start = problem.start
+    return own if start is None else _joined(start.course, own, start.uninterrupted)
 
 
-def _joined(past: Course, own: Course) -> Course:
+def _joined(past: Course, own: Course, uninterrupted: bool) -> Course:
     def both(old: Array, new: Array) -> Array:
         before = jnp.pad(old[:-1], ((0, 0), (new.shape[1], 0)))
         return jnp.concatenate([before, jnp.pad(new, ((0, 0), (0, old.shape[1])))])
@@ -82,7 +87,7 @@ def _joined(past: Course, own: Course) -> Course:
             shape = (new if old is None else old).shape[1:]
             old = jnp.full((len(past.weights), *shape), neutral, float) if old is None else old
             new = jnp.full((len(own.weights), *shape), neutral, float) if new is None else new
-            new = new.at[0].set(0) if name == "momentum" else new  # it starts at rest
+            new = new.at[0].set(0) if name == "momentum" and not uninterrupted else new
             terms[name] = jnp.concatenate([old[:-1], new])
     paces = Pace(
         jnp.concatenate([jnp.full_like(past.paces.phase[:-1], _NO_PHASE), own.paces.phase]),
@@ -97,6 +102,12 @@ def _joined(past: Course, own: Course) -> Course:
         jnp.concatenate([own.batch.targets, past.batch.targets]),
         jnp.concatenate([own.batch.heads, past.batch.heads]),
         _TwoLosses("joined", None, (own.batch.loss, past.batch.loss), len(own.x)),
-        own.batch.scales,
+        None if own.batch.scales is None else jnp.concatenate([_scales(own), _scales(past)]),
     )
-    return Course(x, batch, weights, both(past.trained, own.trained), paces)
+    return Course(x, batch, weights, both(past.trained, own.trained), paces, past.field_size)
+
+
+def _scales(course: Course) -> Float[Array, "example output"]:
+    """For each example, since it keeps the heads' richness of the training that it belongs to."""
+    batch = course.batch
+    return jnp.broadcast_to(1.0 if batch.scales is None else batch.scales, batch.targets.shape)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_any
 from jaxtyping import Array
 
 from ..equations._loops import lean_scan, repeat, zeros
 from ..problem._problem import Problem
 from ..problem._status import Code, Status, code_if, note, success
+from ._checkpoint import same_kind
 from ._model import Model, Observation, Run, State
 from ._record import Record, Timeline
 
@@ -51,6 +51,17 @@ def _chunks(timeline: Timeline) -> tuple[_Chunk, int, int]:
     return _Chunk(*columns), longest, max(1, span // longest)
 
 
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: Array) -> Array:
+    """`flag`; or under `vmap`, one flag for the whole batch."""
+    return flag
+
+
+@_any_in_batch.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _any_in_batch(flags.any()), False
+
+
 def runaway(problem: Problem) -> Array:
     """The size past which an output has diverged."""
     limit = _RUNAWAY * jnp.maximum(1, jnp.max(jnp.abs(problem.y)))
@@ -67,7 +78,10 @@ def drive(
     """Train `model`. `accuracy` is the default tolerance of a flow."""
     chunks, longest, group = _chunks(timeline)
     start = model.start()
-    start = dataclasses.replace(start, inertia=model.inertia(start.parameters, problem))
+    inertia, kept = model.inertia(start.parameters, problem), start.inertia.velocity
+    if kept is not None:
+        inertia = dataclasses.replace(inertia, velocity=same_kind(kept, inertia.velocity))
+    start = dataclasses.replace(start, inertia=inertia)
     # Untrained outputs are 0, and on a large data set it pays not to compute them.
     known_start = problem.start is None and (len(problem.x) > 4096 or problem.x.size > 2**21)
     first = int(known_start and not (record.kernels or record.samples))
@@ -97,7 +111,7 @@ def drive(
             return state, jnp.where(jnp.arange(longest) == index, code, carry[1])
 
         # Nothing after a failure is kept. Under `vmap`, the loop's length must stay one number.
-        length = jnp.where(unvmap_any(status.ok), chunk.length, 0)
+        length = jnp.where(_any_in_batch(status.ok), chunk.length, 0)
         state, codes = repeat(step, (state, jnp.zeros(longest, jnp.int32)), length, longest)
         worst = jnp.argmax(codes != Code.SUCCESS)
         status = note(status, codes[worst], chunk.phase, steps[worst])

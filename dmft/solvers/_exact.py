@@ -10,6 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..equations._lazy import initial_kernels
 from ..problem._arrays import whole
+from ..problem._networks import Network
 from ..problem._problem import Problem
 from ..problem._status import Code, code_if
 from ._budget import float_bytes, population_bytes
@@ -18,6 +19,8 @@ from ._kernel_machine import KernelMachine
 from ._linear import coordinates, linear_population
 from ._model import Run, Solver
 from ._record import Record, Timeline
+from ._second_order import Setting
+from ._sharding import is_spread
 
 _FLOW_TOLERANCE = 1e-6
 
@@ -53,7 +56,13 @@ class Exact(Solver):
             )
         if record.samples:
             raise ValueError("Exact has no neurons to sample: use Causal for `Record(samples=)`")
-        return super()._check(problem, record)
+        idle = ("Exact has no replicas or samples to spread over the mesh, so it uses one device.",)
+        return super()._check(problem, record) + idle * is_spread()
+
+    def _first_order_only(self, network: Network) -> dict[str, Setting]:
+        """The lazy solution holds the order γ, which is 0, and not the order γ²."""
+        linear = network.activation.name == "linear"
+        return {} if linear else dict(richness=(network.richness, network.richness == 0))
 
     def _bytes(self, problem: Problem, record: Record) -> float:
         if _linear(problem):

@@ -1,6 +1,9 @@
 """Real networks, trained by autodiff. They share none of the limit's update equations."""
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -23,6 +26,7 @@ from ._convolutional import Convolutional
 from ._driver import drive
 from ._model import Model, Observation, Run, Solver, Stage, State, in_blocks
 from ._record import Record, Timeline
+from ._second_order import Setting
 from ._sharding import at_once, over_replicas
 
 _PARAMETERIZATIONS = ("mup", "neural_tangent")
@@ -78,7 +82,14 @@ class FiniteWidth(Solver):
         )
 
     def _advice(self, problem: Problem, record: Record) -> str:
+        if isinstance(problem.network, ConvNet):
+            return "Use a smaller `width` or `batch_size`."
         return "Use a smaller `width`, or `Causal` for the infinite-width limit."
+
+    def _first_order_only(self, network: Network) -> dict[str, Setting]:
+        """The form of the outputs that serves a tiny richness is right to first order in it."""
+        tiny = self._richness(network) < precision() ** 0.5
+        return super()._first_order_only(network) | dict(richness=(network.richness, tiny))
 
     def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
         # What the limit drops as 0 is O(1/γ) here, and an optimiser acts on θ itself.
@@ -110,6 +121,22 @@ def _optimizer(problem: Problem) -> Any:
     return getattr(problem.training, "optimizer", None)
 
 
+@contextlib.contextmanager
+def _naming_the_optimizer() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JAXTypeError as error:
+        raise ValueError(
+            "A schedule inside `optimizer` gets a traced step, so it cannot use `if` or `math`: "
+            "write it with `jnp.where`, or pass it as `learning_rate`"
+        ) from error
+    except (TypeError, AttributeError) as error:
+        raise ValueError(
+            "The `optimizer` needs more than a gradient, the weights, and `value`, `grad` and "
+            f"`value_fn`, which are all that it gets ({error})"
+        ) from error
+
+
 class _Network(Model):
     """The weights are θ₀ + γ u, and u is what is stored: in θ itself, the steps of a lazy network
     would be lost to rounding. θ ← θ − η γ² N ∇_θ is then u ← u − η N ∇_u."""
@@ -130,7 +157,10 @@ class _Network(Model):
         if optimizer is None:
             return inertia
         weights = moved(self.initial, parameters, problem.network.richness)
-        return dataclasses.replace(inertia, velocity=optimizer.init(weights))
+        with _naming_the_optimizer():
+            state = optimizer.init(weights)
+        # Weakly typed leaves would change their type in the first step.
+        return dataclasses.replace(inertia, velocity=jax.tree.map(jnp.asarray, state))
 
     def enter(self, state: State, batch: Batch) -> tuple[Stage, State]:
         raw = self.architecture.in_training(batch)
@@ -188,6 +218,16 @@ class _NetworkStage(Stage):
         state = dataclasses.replace(state, memory=memory)
         return self.moved(state, gradient, outputs, pace, self._update), outputs
 
+    def _value(self, anchor: Weights | None, pull: Scalar | None, weights: Weights) -> Scalar:
+        """What an optimiser's gradient is that of: γ² N loss, with the pull's penalty."""
+        richness = self.network.problem.network.richness
+        u = jax.tree.map(lambda x: divide(x, richness), moved(weights, self.network.initial, -1))
+        outputs = divide(self.raw(weights) - self.untrained, richness)
+        value = u.readout.shape[1] * self.batch.objective(outputs)
+        if pull is not None:
+            value += pull / 2 * sum(jnp.sum(x**2) for x in jax.tree.leaves(moved(u, anchor, -1)))
+        return richness**2 * value
+
     def _update(self, u: Weights, gradient: Weights, inner: Any, anchor: Any, pace: Pace) -> Any:
         import optax
 
@@ -206,7 +246,12 @@ class _NetworkStage(Stage):
             updates = optax.sgd(pace.rate).update(gradient, optax.sgd(0.0).init(u))[0]
         else:
             raw = optax.tree.scale(richness, gradient)
-            updates, inner = optimizer.update(raw, inner, moved(initial, u, richness))
+            weights = moved(initial, u, richness)
+            value = functools.partial(self._value, anchor, terms.pull)
+            with _naming_the_optimizer():
+                updates, inner = optax.with_extra_args_support(optimizer).update(
+                    raw, inner, weights, value=value(weights), grad=raw, value_fn=value
+                )
             updates = optax.tree.scale(pace.rate * inverse, updates)
         if terms.layer_rates is not None:
             updates = updates.by_layer(terms.layer_rates)

@@ -98,10 +98,10 @@ class FixedPoint(Solver):
         order = SaddlePoint()(order, window)
         """
         checked, in_steps = check(network, tasks, training)
-        problem = assemble(network, checked, in_steps)
+        problem = self._prepared(assemble(network, checked, in_steps))
         record = Record(two_time=True)
-        self._check(problem, record)
-        refuse_if_too_large(self._bytes(problem, record), 0, self._advice(problem, record))
+        self._check(problem, record, by_hand=True)
+        refuse_if_too_large(self._bytes(problem, record), self._advice(problem, record))
         key = jax.random.fold_in(as_key(key), 0)
         directions = principal_directions(problem.x[: problem.trained])
         ends = draw_ends(problem, directions, self.samples, key)
@@ -118,7 +118,7 @@ class FixedPoint(Solver):
             longest = min(max(window, 64 * self.adapt), max(1, *problem.steps))
         return Iteration(tolerance, self.max_iterations, window, longest, self.adapt)
 
-    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+    def _check(self, problem: Problem, record: Record, by_hand: bool = False) -> tuple[str, ...]:
         if not isinstance(problem.training, GradientDescent):
             raise ValueError(
                 "FixedPoint iterates on a grid of steps, so it cannot take GradientFlow: "
@@ -129,6 +129,12 @@ class FixedPoint(Solver):
             raise ValueError(
                 "Two-time kernels span all of training, so they go on only from a `start` that "
                 "FixedPoint solved on them too"
+            )
+        self.equations._check_two_time(problem.network.depth)
+        if _two_time(problem, record) and self.equations._overrides("__call__") and not by_hand:
+            raise ValueError(
+                "On two-time kernels FixedPoint does not go through the equations' `__call__`: "
+                "override `signal` instead, or iterate by hand from `FixedPoint.prepare`"
             )
         deep = problem.network.depth > 1
         least = precision() * (200 if deep else 8)
@@ -159,9 +165,10 @@ class FixedPoint(Solver):
     def _advice(self, problem: Problem, record: Record) -> str:
         if not _two_time(problem, record):
             return super()._advice(problem, record)
+        instead = "leave `two_time` out" if problem.network.depth == 1 else "use Causal"
         return (
             f"FixedPoint keeps two-time kernels for {len(problem.x):,} examples × "
-            f"{sum(problem.steps):,} steps. Use Causal, which needs none, or fewer of either."
+            f"{sum(problem.steps):,} steps. Use fewer of either; or to need none, {instead}."
         )
 
     def _run(self, problem: Problem, record: Record, timeline: Timeline, key: PRNGKeyArray) -> Run:
@@ -180,7 +187,7 @@ class FixedPoint(Solver):
             else:
                 run, state = drive(Windowed(population, rule), problem, record, timeline)
                 run.stats.update(state.memory.progress.stats)
-                run = keeping(run, State(state.parameters, ()), record)
+                run = keeping(run, dataclasses.replace(state, memory=()), record)
             return run, initial_ntk(population) if problem.network.depth == 1 else None
 
         run, ntks = over_replicas(replica, key, self.replicas, earlier)

@@ -20,7 +20,7 @@ Indices = Int[Array, " example"]
 def carried_examples(problem: Problem) -> int | None:
     """The examples on which a neuron carries fields, or None where its weights are fewer."""
     start = problem.start
-    if start is not None and start.carried is None:
+    if problem.explicit or (start is not None and start.carried is None):
         return None
     count = problem.trained + (0 if start is None else len(start.carried))
     return count if count <= problem.x.shape[1] + 1 else None

@@ -76,9 +76,13 @@ def _by_differences(
     core: Core, varied: Any, rest: Any, along: Any, key: PRNGKeyArray
 ) -> tuple[Solution, Array]:
     point, unravel = ravel_pytree(varied)
-    # The limit is even in the richness and in every scale, so at 0 their derivatives are 0.
+    # A scale enters by its square, so at 0 its derivative is 0. The richness enters by its size,
+    # since neurons stick at a kink whichever way they move, so its derivative at 0 is one-sided.
     even = jax.tree.map_with_path(
-        lambda path, leaf: jnp.full(leaf.shape, float(path[0].idx == 0 and len(path) == 2)), varied
+        lambda path, leaf: jnp.full(
+            leaf.shape, float(path[0].idx == 0 and len(path) == 2 and path[1].name != "richness")
+        ),
+        varied,
     )
     step = jax.lax.stop_gradient(STEP * jnp.abs(point))
     up = jnp.where(point == 0, _STEP_FROM_ZERO * (1 - ravel_pytree(even)[0]), step)

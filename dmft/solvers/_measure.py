@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 from ..equations._lazy import initial_diagonal
 from ..problem._arrays import Scalar, divide, frozen, root
 from ..problem._checks import is_valid
-from ..problem._losses import correct
 from ..problem._problem import SPLITS, Problem
 from ..problem._status import Code, Status
+from ._accuracy import doubt_in_networks, doubt_in_the_limit, judged
 from ._estimate import leave_one_out
 from ._model import Run, Solver
 from ._record import Timeline
@@ -21,21 +21,40 @@ from ._settings import Description
 from ._solution import Solution
 
 
-def scores(problem: Problem, outputs: Float[Array, "*lead example output"]) -> dict[str, Array]:
-    """Each split's mean loss and accuracy, [..., task]."""
-    y, heads = jnp.broadcast_to(problem.y, outputs.shape), problem.heads
-    heads = jnp.broadcast_to(heads, outputs.shape)
-    levels = jnp.sort(jnp.sum(jnp.where(problem.heads, problem.y, 0), axis=1))
-    each = {
-        "loss": problem.training.loss(outputs, y, heads),
-        "accuracy": correct(outputs, y, heads, jax.lax.stop_gradient(levels)),
-    }
+def _by_task(problem: Problem, name: str, each: Float[Array, "*lead example"]) -> dict[str, Array]:
+    """Each split's mean over the examples of each task, [..., task]."""
     found = {}
     for split, sizes in zip(SPLITS, problem.sizes, strict=True):
-        for name, values in each.items() if sum(sizes) else ():
-            tasks = jnp.split(values[..., problem.rows(split)], np.cumsum(sizes)[:-1], axis=-1)
+        if sum(sizes):
+            tasks = jnp.split(each[..., problem.rows(split)], np.cumsum(sizes)[:-1], axis=-1)
             found[_named(split, name)] = jnp.stack([task.mean(axis=-1) for task in tasks], axis=-1)
     return found
+
+
+def _scores(
+    problem: Problem, outputs: Float[Array, "replica time example output"], pooled: bool
+) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
+    """Losses and accuracies: their values, each replica's own, and those without each replica."""
+
+    def losses(outputs: Array) -> dict[str, Array]:
+        y, heads = (jnp.broadcast_to(part, outputs.shape) for part in (problem.y, problem.heads))
+        return _by_task(problem, "loss", problem.training.loss(outputs, y, heads))
+
+    count, mean = len(outputs), outputs.mean(axis=0, keepdims=True)
+    if pooled and count > 1:
+        right, margins = judged(problem, jnp.concatenate([outputs, mean]), mean)
+        unsure = right[-1] + leave_one_out(doubt_in_the_limit(margins[:-1]))
+        stacks = losses(jnp.concatenate([outputs, mean, leave_one_out(outputs)]))
+        stacks |= _by_task(problem, "accuracy", jnp.concatenate([right, unsure]))
+        parts = count, slice(count), slice(count + 1, None)
+        values, replicas, left_out = ({n: x[part] for n, x in stacks.items()} for part in parts)
+        return values, replicas, left_out
+    right, margins = judged(problem, outputs, mean)
+    replicas, left_out = losses(outputs) | _by_task(problem, "accuracy", right), {}
+    if count > 1:
+        unsure = leave_one_out(right + doubt_in_networks(margins, right))
+        left_out = _by_task(problem, "accuracy", unsure)
+    return {name: x.mean(axis=0) for name, x in replicas.items()}, replicas, left_out
 
 
 def _named(split: str, name: str) -> str:
@@ -67,16 +86,9 @@ def measure(
     if run.width_bias is not None:
         replicas["width_bias"] = problem.at_heads(run.width_bias[..., problem.rows("train"), :])
 
-    left_out = {}
-    if solver._pooled and count > 1:
-        mean = seen.outputs.mean(axis=0, keepdims=True)
-        found = scores(problem, jnp.concatenate([seen.outputs, leave_one_out(seen.outputs), mean]))
-        values = jax.tree.map(lambda x: x.mean(axis=0), replicas)
-        for name, stack in found.items():
-            replicas[name], left_out[name], values[name] = stack[:count], stack[count:-1], stack[-1]
-    else:
-        replicas |= scores(problem, seen.outputs)
-        values = jax.tree.map(lambda x: x.mean(axis=0), replicas)
+    values, own, left_out = _scores(problem, seen.outputs, solver._pooled)
+    values |= jax.tree.map(lambda x: x.mean(axis=0), replicas)
+    replicas |= own
     replicas |= _present(preactivations=seen.preactivations, gradients=seen.gradients)
 
     return Solution(

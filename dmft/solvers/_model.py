@@ -1,6 +1,7 @@
 """What the driver needs of anything that it trains, and what `solve` needs of a solver."""
 
 import abc
+import dataclasses
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -12,11 +13,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ..equations._descent import Inertia, Update, at_rest, descend, linear_update
 from ..equations._dynamics import Outputs
 from ..equations._kernels import Kernels
-from ..problem._networks import fully_connected
+from ..problem._networks import Network, fully_connected
 from ..problem._problem import Batch, Problem
 from ..problem._protocol import Pace
 from ..problem._status import Status
 from ._record import Record, Timeline
+from ._second_order import Setting
 
 
 class State(eqx.Module):
@@ -112,6 +114,12 @@ class Solver(eqx.Module):
     def _bytes(self, problem: Problem, record: Record) -> float:
         """The working memory, records aside. Arrays in `problem` are only shapes here."""
 
+    def _prepared(self, problem: Problem) -> Problem:
+        """The problem, with whatever this solver's settings ask of its layout."""
+        equations = getattr(self, "equations", None)
+        explicit = equations is not None and equations._overrides("velocity")
+        return dataclasses.replace(problem, explicit=explicit)
+
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
         """Refuse what this solver cannot do, and return what the user should be told."""
         if record.two_time:
@@ -124,6 +132,14 @@ class Solver(eqx.Module):
         """What to change when the working memory does not fit."""
         return "Use fewer `samples` and more `replicas`, or fewer examples in each phase."
 
+    def _first_order_only(self, network: Network) -> dict[str, Setting]:
+        """The settings whose second derivative this solver may get wrong, and whether it does."""
+        if not network.activation.kinked:
+            return {}
+        # At 0, the differences through a kink have no step on one side, or on either.
+        scales = {name: x for name, x in vars(network).items() if isinstance(x, jax.Array)}
+        return {name: (value, value == 0) for name, value in scales.items()}
+
     def _enlarged(self, problem: Problem) -> "Solver | None":
         """The solver to try after this one has run out of rank."""
         return None
@@ -135,6 +151,17 @@ def refuse_in_the_limit(problem: Problem) -> None:
         raise ValueError(
             "The limit is solved for linear update rules only, so it cannot take an `optimizer`: "
             "use `momentum`, `weight_decay` and `pull`, or solve with FiniteWidth"
+        )
+    _refuse_decay_under_a_new_velocity(problem)
+
+
+def _refuse_decay_under_a_new_velocity(problem: Problem) -> None:
+    states = problem.start and problem.start.states
+    decayed = states is not None and states.parameters.retained is not None
+    if problem.explicit and (problem.terms.weight_decay is not None or decayed):
+        raise ValueError(
+            "A new `velocity` acts on (θ − θ₀)/γ, which has no limit of its own under "
+            "`weight_decay`, in this training or in that of `start`: leave one of the two out"
         )
 
 

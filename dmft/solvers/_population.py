@@ -127,7 +127,7 @@ class PopulationStage(Stage):
 
     def _velocity(self, neurons: Neurons, outputs: Outputs) -> Parameters:
         equations = self.population.equations
-        signal = equations.signal(self.batch, outputs)
+        signal = equations._signal(self.batch, outputs)
         return equations.velocity(neurons, signal, neurons.gradients(signal))
 
     def step(

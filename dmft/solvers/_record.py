@@ -1,14 +1,14 @@
 """What to keep of a run, and when."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
 from ..problem._arrays import flag, known, real, whole
+from ..problem._limits import MOST_RECORDS, refuse_above
 from ..problem._training import GradientDescent, Training, per_phase
 
 _DEFAULT_INTERVALS = 32
@@ -58,6 +58,9 @@ class Record(eqx.Module):
         self.per_phase = None if per_phase is None else whole(per_phase, "per_phase")
         self.every = None if every is None else whole(every, "every")
         self.steps = self.times = None
+        for listed in (steps, times):
+            count = len(listed) if isinstance(listed, Sized) and np.iterable(listed) else 1
+            refuse_above(count, MOST_RECORDS, "records", "list fewer")
         if steps is not None:
             self.steps = tuple(whole(step, "steps", minimum=0) for step in np.ravel(steps))
         if times is not None:
@@ -105,23 +108,27 @@ class Timeline:
 
 def timeline(record: Record, training: Training, phases: int) -> Timeline:
     intervals = record.per_phase or _DEFAULT_INTERVALS
+    advice = "raise `every` in Record" if record.every else "lower `per_phase` in Record"
     if isinstance(training, GradientDescent):
         if record.times is not None:
             raise ValueError("`Record(times=)` is for GradientFlow: use `steps=` for descent")
         lengths = per_phase(training.steps, phases, "steps")
         if record.steps is not None:
             return Timeline(_cut(record.steps, lengths, "steps"), flow=False)
+        spans = [-(-n // record.every) if record.every else min(n, intervals) for n in lengths]
+        refuse_above(sum(spans), MOST_RECORDS, "records", advice)
         marks = [
             {*range(0, length, record.every), length}
             if record.every
-            else {math.ceil(length * (k + 1) / intervals) for k in range(intervals)}
-            for length in lengths
+            else {-(-length * (k + 1) // span) for k in range(span)}
+            for length, span in zip(lengths, spans, strict=True)
         ]
         return Timeline(tuple(tuple(sorted(phase - {0})) for phase in marks), flow=False)
 
     if record.steps is not None or record.every is not None:
         raise ValueError("Gradient flow has no steps: use `Record(times=)` or `Record(per_phase=)`")
     if record.times is None:
+        refuse_above(intervals * phases, MOST_RECORDS, "records", advice)
         return Timeline((tuple((k + 1) / intervals for k in range(intervals)),) * phases, flow=True)
     durations = known(training.duration)
     if durations is None:

@@ -29,6 +29,10 @@ def _devices(axis: str) -> int:
     return jax.sharding.get_abstract_mesh().shape.get(axis, 1)
 
 
+def is_spread() -> bool:
+    return _devices("replicas") * _devices("samples") > 1
+
+
 def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
@@ -53,7 +57,7 @@ def over_samples(tree: Tree) -> Tree:
 
 def everywhere(tree: Tree) -> Tree:
     """A whole copy on each device, so that every process can read it."""
-    if _devices("replicas") * _devices("samples") == 1:
+    if not is_spread():
         return tree
     return _placed(tree, lambda _: PartitionSpec())
 

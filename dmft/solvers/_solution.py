@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from ..problem._arrays import root
 from ..problem._status import Status
 from . import _storage
 from ._estimate import Estimate, jackknife, leave_one_out
@@ -136,8 +137,11 @@ class Solution(eqx.Module):
         dataset = _storage.read(path)
         try:
             return cls(**_storage.fields_of(dataset, TwoTime))
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"{path} is a saved Solution with a part missing: {error}") from None
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{path} is a saved Solution with a part missing or moved: {error}. Load the file "
+                "as it was saved, and select from the Solution."
+            ) from None
 
     def examples(self, task: int) -> slice:
         """Where a task's training examples lie along an example axis."""
@@ -151,6 +155,12 @@ class Solution(eqx.Module):
         With `others`, it is `quantity(solution, *others)`, and replicas are paired: solutions
         that share a key then give a far tighter bar on their difference.
         """
+        return self._estimate(quantity, others, with_bias=False)
+
+    def _estimate(
+        self, quantity: Callable[..., Any], others: tuple["Solution", ...] = (), *, with_bias: bool
+    ) -> Estimate:
+        """`with_bias` counts in the bar the jackknife's estimate of the bias that noise causes."""
         solutions = (self, *others)
         value = jnp.asarray(quantity(*solutions))
         counts = {solution.num_replicas for solution in solutions if not solution._exact}
@@ -162,8 +172,9 @@ class Solution(eqx.Module):
         if count == 1:
             return Estimate(value, None, 1)
         families = [solution._jackknifed(count) for solution in solutions]
-        left_out = [quantity(*members) for members in zip(*families, strict=True)]
-        return Estimate(value, jackknife(jnp.asarray(left_out, float)), count)
+        left_out = jnp.asarray([quantity(*group) for group in zip(*families, strict=True)], float)
+        bias = (count - 1) * jnp.mean(left_out - value, axis=0) if with_bias else 0
+        return Estimate(value, root(jackknife(left_out) ** 2 + bias**2), count)
 
     @property
     def _loss_name(self) -> str | None:

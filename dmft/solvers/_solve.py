@@ -17,14 +17,17 @@ from ..problem._problem import Problem, assemble
 from ..problem._status import Code, SolveError, Status, guarded
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
-from ._budget import make_room_to_compile, record_bytes, refuse_if_too_large
+from ._baseline import warn_if_nothing_learned
+from ._budget import record_advice, record_bytes, refuse_if_too_large
 from ._causal import Causal
-from ._checkpoint import checkpoint_of, continuing
+from ._checkpoint import checkpoint_of, continuing, with_optimizer_state
+from ._compiled import bounded_jit, make_room_to_compile
 from ._kinks import Settings, through_kinks
 from ._measure import measure
 from ._model import Solver, as_key
 from ._record import Record, Timeline, timeline
 from ._refine import refined
+from ._second_order import first_order_only
 from ._settings import describe
 from ._sharding import check_mesh
 from ._solution import Solution
@@ -39,6 +42,7 @@ def solve(
     record: Record = Record(),  # noqa: B008 (it is immutable)
     key: PRNGKeyArray | int | None = None,
     start: Solution | None = None,
+    keep_optimizer_state: bool | None = None,
     throw: bool = True,
 ) -> Solution:
     """Train `network` on `tasks`, one phase after another.
@@ -50,7 +54,10 @@ def solve(
         record: what to keep, and when.
         key: a JAX key or an integer seed. By default a fixed one.
         start: a Solution with `Record(checkpoint=True)`, whose trained network to go on from. Its
-            solver and draws are kept; tasks and training are new, and momentum starts at 0.
+            solver and draws are kept; tasks and training are new.
+        keep_optimizer_state: with `start`, whether the momentum or the optimiser's state carries
+            on, and with it the stream of minibatches, so that two solves equal one. By default it
+            starts afresh, with a warning that False silences.
         throw: whether a failure raises `SolveError`. If not, it is in `Solution.status`, and the
             records from the failure on are NaN.
     """
@@ -58,6 +65,9 @@ def solve(
     checkpoint = None if start is None else checkpoint_of(start, "`start`")
     if checkpoint is not None:
         solver = continuing(checkpoint, network, tasks, solver)
+        checkpoint = with_optimizer_state(checkpoint, training, keep_optimizer_state)
+    elif keep_optimizer_state:
+        raise ValueError("`keep_optimizer_state` needs a `start` to take the state from")
     solver, key = Causal() if solver is None else solver, as_key(key)
 
     def attempt(solver: Solver) -> Solution:
@@ -73,6 +83,8 @@ def solve(
     solution = refined(attempt, solver) if getattr(solver, "tolerance", None) else attempt(solver)
     for text in solution.notes:
         warnings.warn(text, stacklevel=2)
+    warn_if_nothing_learned(solution)
+    solution = first_order_only(solution, solver._first_order_only(network))
     return guarded(solution, solution.status.ok, _raise, solution.status) if throw else solution
 
 
@@ -95,23 +107,26 @@ def _plan(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[
         raise unreachable("rtol", training.rtol, 4 * precision())
     check_mesh(solver)
     shapes = eqx.filter_eval_shape(_assemble, network, tasks, training, checkpoint)
+    shapes = solver._prepared(shapes)
     marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
     working = solver._bytes(shapes, record)
     records = record_bytes(shapes, record, marks, getattr(solver, "replicas", 1))
-    refuse_if_too_large(working, records, solver._advice(shapes, record))
+    advice = record_advice(record, marks) or "Use fewer `replicas`, examples or phases."
+    advice = advice if records > working else solver._advice(shapes, record)
+    refuse_if_too_large(working + records, advice)
     return shapes, marks, notes, working + records
 
 
-_assemble = eqx.filter_jit(assemble)  # for its cache of traces
+_assemble = bounded_jit(assemble)  # for its cache of traces
 
 
-@eqx.filter_jit
+@bounded_jit
 def _solve(
     settings: Settings, record: Record, marks: Timeline, notes: tuple[str, ...], key: PRNGKeyArray
 ) -> Solution:
     def core(settings: Settings, key: PRNGKeyArray) -> Solution:
         network, tasks, training, solver, checkpoint = settings
-        problem = assemble(network, tasks, training, checkpoint)
+        problem = solver._prepared(_opaque(assemble(network, tasks, training, checkpoint)))
         names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
         run = solver._run(problem, record, marks, key)
         return measure(run, problem, solver, marks, notes, names)
@@ -130,8 +145,16 @@ def _solve(
         key=jax.random.key_data(start.key if start else key),
         continued=start is not None,
     )
-    checkpoint = solution._checkpoint and solution._checkpoint.signed(network, solver)
+    checkpoint = solution._checkpoint and solution._checkpoint.signed(network, solver, tasks[0])
     return dataclasses.replace(solution, _checkpoint=checkpoint, _description=description)
+
+
+def _opaque(problem: Problem) -> Problem:
+    """XLA would otherwise compute at compile time, slowly and aloud, on whatever is constant."""
+    arrays, rest = eqx.partition(problem, eqx.is_array)
+    leaves, structure = jax.tree.flatten(arrays)
+    hidden = [jax.lax.optimization_barrier(x) if x.size > 4096 else x for x in leaves]
+    return eqx.combine(jax.tree.unflatten(structure, hidden), rest)
 
 
 def _outline(task: Task) -> dict[str, Any]:

@@ -43,6 +43,14 @@ _CONTEXT = {
     "example_weights": ("phase", "example"),
     "head_scales": ("output",),
 }
+_OTHERS = {
+    "time": ("time",),
+    "steps": ("time",),
+    "task_weights": ("phase", "task"),
+    "phase_ends": ("phase",),
+    "task_sizes": ("task",),
+    "task_name": ("task",),
+}
 _STATS = {
     "residuals": "iteration",
     "rank": "coupling",
@@ -50,6 +58,21 @@ _STATS = {
     "steps_taken": "phase",
 }
 _GROUPS = {"_values": "", "_replicas": "replica_", "_left_out": "left_out_"}
+
+
+class NewerFormatError(ValueError):
+    """The file may well be whole, so it must not be replaced."""
+
+
+def _axes(name: str, count: int) -> tuple[str, ...]:
+    """The axes of a stored variable that has `count` of them, in a Solution's order."""
+    if name.startswith("stats_"):
+        return ("replica", _STATS.get(name.removeprefix("stats_"), "entry"))[:count]
+    plain = name.removeprefix("replica_").removeprefix("left_out_")
+    axes = ("replica",) * (plain != name) + (_AXES | _CONTEXT | _OTHERS).get(plain, ())
+    if plain in ("ntk", "gradient_kernel") and count > len(axes):
+        return (*axes[:-1], "output", axes[-1], "output_2")
+    return axes
 
 
 def _flat(values: dict[str, Any]) -> dict[str, Any]:
@@ -67,10 +90,7 @@ def to_dataset(solution: Any) -> Any:
     found: dict[str, Any] = {}
     for group, prefix in _GROUPS.items():
         for name, array in _flat(getattr(solution, group)).items():
-            axes = ("replica",) * bool(prefix) + _AXES[name]
-            if array.ndim > len(axes):
-                axes = (*axes[:-1], "output", axes[-1], "output_2")
-            found[prefix + name] = axes, array
+            found[prefix + name] = _axes(prefix + name, array.ndim), array
     # For readers with plain xarray; `load` derives these again.
     for name in solution._values:
         if name.endswith(("outputs", "loss", "accuracy")):
@@ -83,7 +103,7 @@ def to_dataset(solution: Any) -> Any:
                 if array is not None and not name.endswith("outputs"):
                     found[f"{name}_matrix{suffix}"] = ("phase", "task"), solution._at(array, True)
     for name, array in solution.stats.items():
-        found[f"stats_{name}"] = ("replica", _STATS.get(name))[: array.ndim], array
+        found[f"stats_{name}"] = _axes(f"stats_{name}", array.ndim), array
     found |= {name: (axes, solution._context[name]) for name, axes in _CONTEXT.items()}
     found |= {f"status_{name}": ((), array) for name, array in vars(solution.status).items()}
     found |= dict(
@@ -92,7 +112,7 @@ def to_dataset(solution: Any) -> Any:
         task_sizes=("task", solution.task_sizes),
     )
     packages = ("dmft-jax", "jax", "jaxlib", "equinox", "diffrax", "optax", "numpy")
-    return xarray.Dataset(
+    dataset = xarray.Dataset(
         {name: (axes, np.asarray(array)) for name, (axes, array) in found.items()},
         coords=dict(
             time=np.asarray(solution.times),
@@ -109,6 +129,7 @@ def to_dataset(solution: Any) -> Any:
             exact=int(solution._exact),
         ),
     )
+    return dataset.assign_attrs(sizes=json.dumps(dict(dataset.sizes)))
 
 
 def _version(package: str) -> str:
@@ -122,11 +143,17 @@ def fields_of(dataset: Any, two_time: Any) -> dict[str, Any]:
     """A Solution's fields. `two_time` is the class that holds two-time kernels."""
 
     def array(name: str) -> Any:
-        values = dataset[name].values
+        axes = _axes(name, dataset[name].ndim)
+        if set(axes) != set(dataset[name].dims):
+            raise ValueError(f"{name} has the axes {dataset[name].dims}, not {axes}")
+        values = dataset[name].transpose(*axes).values
         # float64 stays in NumPy where JAX would round it.
         rounds = values.dtype != jax.dtypes.canonicalize_dtype(values.dtype)
         return values if rounds and values.dtype.kind == "f" else jnp.asarray(values)
 
+    for name in _OTHERS.keys() - {"task_name"}:
+        array(name)
+    _check_whole(dataset)
     groups = {}
     for group, prefix in _GROUPS.items():
         values = {name: array(prefix + name) for name in _AXES if prefix + name in dataset}
@@ -145,10 +172,47 @@ def fields_of(dataset: Any, two_time: Any) -> dict[str, Any]:
         phase_ends=tuple(dataset["phase_ends"].values.tolist()),
         task_sizes=tuple(dataset["task_sizes"].values.tolist()),
         task_names=tuple(dataset["task_name"].values.tolist()),
-        num_replicas=dataset["replica_outputs"].shape[0],
+        num_replicas=dataset.sizes["replica"],
         notes=tuple(json.loads(dataset.attrs["notes"])),
         _exact=bool(dataset.attrs["exact"]),
     )
+
+
+def _check_whole(dataset: Any) -> None:
+    """Raise if records, tasks, examples or replicas were dropped or reordered after saving."""
+    settings, sizes = json.loads(dataset.attrs["settings"]), dataset.sizes
+    tasks, training = settings["tasks"], settings["training"]
+    ends, steps = dataset["phase_ends"].values, dataset["steps"].values
+    examples = [task["shape"][0] for task in tasks]
+    expected = dict(
+        time=int(ends[-1]) + 1,
+        task=len(tasks),
+        phase=len(training["phases"] or tasks),
+        example=sum(examples),
+        example_2=sum(examples),
+        replica=settings["solver"].get("replicas", 1),
+    ) | json.loads(dataset.attrs.get("sizes", "{}"))
+    for axis, size in expected.items():
+        if sizes.get(axis, size) != size:
+            raise ValueError(f"its {axis} axis has {sizes[axis]} entries of {size}")
+    if steps[0] != 0 or (np.diff(steps) <= 0).any() or (np.diff(ends) < 0).any():
+        raise ValueError("its times or phases are out of order")
+    names, given = dataset["task_name"].values.tolist(), [task["name"] for task in tasks]
+    given = [name or f"task {number}" for number, name in enumerate(given)]
+    if dataset["task_sizes"].values.tolist() != examples or (
+        names != given and sorted(names) == sorted(given)
+    ):
+        raise ValueError("its tasks are out of order")
+    needed = {"outputs", "loss", "accuracy"}
+    for split in _SPLITS[1:]:
+        if any(split in name for name in dataset):
+            needed |= {f"{split}loss", f"{split}accuracy"}
+    jackknifed = expected["replica"] > 1 and settings["solver"]["kind"] != "FiniteWidth"
+    for name in needed | (_AXES.keys() - {"preactivations", "gradients"}) & set(dataset):
+        scored = jackknifed and name.endswith(("loss", "accuracy"))
+        for prefix in ("", "replica_", "left_out_")[: 2 + scored]:
+            if prefix + name not in dataset:
+                raise ValueError(f"it has no {prefix + name}")
 
 
 def write_atomically(path: pathlib.Path, data: bytes | memoryview) -> None:
@@ -174,13 +238,13 @@ def write(dataset: Any, path: str | os.PathLike) -> None:
     dataset.to_netcdf(buffer, engine="h5netcdf", encoding=encoding)
     buffer.seek(0, io.SEEK_END)
     buffer.write(_SEAL + hashlib.sha256(buffer.getbuffer()).digest())
-    write_atomically(pathlib.Path(path), buffer.getbuffer())
+    write_atomically(pathlib.Path(path).expanduser(), buffer.getbuffer())
 
 
 def read(path: str | os.PathLike) -> Any:
     import xarray
 
-    data = pathlib.Path(path).read_bytes()
+    data = pathlib.Path(path).expanduser().read_bytes()
     # HDF5 does not check all of a file, and can hang or crash on what it misses.
     body, seal, digest = data[: -32 - len(_SEAL)], data[-32 - len(_SEAL) : -32], data[-32:]
     if seal == _SEAL and hashlib.sha256(body).digest() != digest:
@@ -192,7 +256,7 @@ def read(path: str | os.PathLike) -> Any:
     if dataset.attrs.get("format") != "dmft.Solution":
         raise ValueError(f"{path} is a netCDF file, but not a saved Solution")
     if dataset.attrs["format_version"] > FORMAT_VERSION:
-        raise ValueError(
+        raise NewerFormatError(
             f"{path} has format version {dataset.attrs['format_version']}, and this dmft reads up "
             f"to {FORMAT_VERSION}: upgrade dmft"
         )

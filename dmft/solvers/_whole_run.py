@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from ..equations._descent import at_rest
 from ..equations._dynamics import Wiring
 from ..equations._kernels import sample_kernels
-from ..equations._lazy import initial_kernels, typical_field
+from ..equations._lazy import initial_kernels
 from ..equations._loops import select, zeros
 from ..equations._order_parameters import Noise, OrderParameters, TwoTimeKernels, Window
 from ..equations._saddle_point import Paths, SaddlePoint, distance, precondition
@@ -40,7 +40,7 @@ SMOOTHING, _BENDING = 0.05, 0.3
 def whole_window(problem: Problem, course: Course, ends: Ends, key: PRNGKeyArray) -> Window:
     network = problem.network
     if network.depth > 1 and network.activation.kinked:
-        size = typical_field(network, problem.x[: problem.trained])
+        size = course.field_size
         activation = blunted(network.activation, SMOOTHING * size, _BENDING * size)
         network = eqx.tree_at(lambda n: n.activation, network, activation)
     (examples, outputs), times = course.batch.targets.shape, len(course.weights)

@@ -47,7 +47,7 @@ class Windowed(Model):
         problem = self.population.problem
         outputs = jnp.zeros((self.rule.max_window, problem.members.shape[1], problem.num_outputs))
         ahead = _Ahead(outputs, jnp.int32(0), jnp.int32(0), Progress.start(self.rule))
-        return State(self.population.start().parameters, ahead)
+        return dataclasses.replace(self.population.start(), memory=ahead)
 
     def enter(self, state: State, batch: Batch) -> tuple[Stage, State]:
         stage, entered = self.population.enter(State(state.parameters, ()), batch)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..problem._arrays import known, precision, real, whole
 from ..problem._status import SolveError, Tree, guarded
-from ..solvers._budget import make_room_to_compile
+from ..solvers._compiled import make_room_to_compile
 from ..solvers._estimate import mean_of
 from ..solvers._model import as_key
 

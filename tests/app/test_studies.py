@@ -18,6 +18,7 @@ from cases import approx
 
 import dmft
 from dmft.app import main
+from dmft.app._study import read_study
 from dmft.theories import similarity
 
 STUDY = dict(
@@ -228,3 +229,74 @@ def test_a_mistake_is_found_before_anything_runs(tmp_path, sections, message):
     with pytest.raises(ValueError, match=message):
         dmft.studies.run(changed(**sections), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+SMALL = dict(
+    name="first",
+    network=dict(richness=0),
+    training=dict(learning_rate=1, steps=50),
+    solver=dict(method="exact"),
+)
+
+
+def test_a_damaged_point_is_to_run_and_hides_no_other(tmp_path, capsys):
+    (tmp_path / "s.toml").write_text(TEXT.replace("points = 30", "points = 2"))
+    arguments = ["run", str(tmp_path / "s.toml"), "--out", str(tmp_path / "out")]
+    main(arguments)
+    whole, point = dmft.studies.load(tmp_path / "out"), tmp_path / "out/points/00000.nc"
+    point.write_bytes(point.read_bytes()[:5000])
+    capsys.readouterr()
+    main([*arguments, "--dry-run"])
+    assert re.findall(r"to run|done", capsys.readouterr().out) == ["to run", "done"]
+    found = dmft.studies.load(tmp_path / "out")
+    assert found["status"].values.tolist() == ["damaged", "success"]
+    assert found["forgetting_loss"][1] == whole["forgetting_loss"][1]
+    main(["show", str(tmp_path / "out")])
+    assert "00000.nc is not a whole" in capsys.readouterr().out
+
+
+def test_show_has_the_new_name_and_the_accuracy_of_a_classifier(tmp_path, capsys):
+    (tmp_path / "t.csv").write_text("a,b,y\n1,0.1,x\n-1,0.2,z\n2,-1,x\n-2,1,z\n")
+    study = SMALL | dict(data=dict(path=tmp_path / "t.csv", target="y"))
+    dmft.studies.run(study, tmp_path / "out", progress=False)
+    dmft.studies.run(study | dict(name="second"), tmp_path / "out", progress=False)
+    main(["show", str(tmp_path / "out")])
+    title, header, row, *_ = capsys.readouterr().out.splitlines()
+    assert "second" in title
+    assert (header.split()[-2], row.split()[-2]) == ("accuracy", "1")
+
+
+@pytest.mark.parametrize(
+    ("key", "bounds", "values"),
+    [
+        ("width", {"from": 64, "to": 4096, "points": 4, "log": True}, [64, 256, 1024, 4096]),
+        ("training.steps", {"from": 10, "to": 20, "points": 4}, [10, 13, 17, 20]),
+        ("richness", {"from": 0, "to": 1, "points": 3, "log": False}, [0.0, 0.5, 1.0]),
+    ],
+)
+def test_a_range_of_counts_is_integers(key, bounds, values):
+    (found,) = read_study(dict(sweep={key: bounds})).sweep.values()
+    assert repr(found) == repr(values)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "message"),
+    [(dict(log="false"), "must be true or false"), (dict(points=10**9), "the limit is 100,000")],
+)
+def test_a_bad_range_is_named(bounds, message):
+    with pytest.raises(ValueError, match=message):
+        read_study(dict(sweep=dict(richness={"from": 1, "to": 2, "points": 3} | bounds)))
+
+
+@pytest.mark.slow
+def test_the_commands_cache_is_bounded_quiet_and_optional(tmp_path):
+    (tmp_path / "s.toml").write_text(TEXT.replace("points = 30", "points = 1"))
+    command = [pathlib.Path(sys.executable).with_name("dmft"), "run", "s.toml", "--out"]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "JAX_"))}
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
+    for out, cache in (("cold", "cache"), ("warm", "cache"), ("unusable", "s.toml")):
+        own = environment | dict(XDG_CACHE_HOME=str(tmp_path / cache))
+        ran = subprocess.run([*command, out], cwd=tmp_path, env=own, capture_output=True, text=True)
+        assert (ran.returncode, ran.stderr) == (0, "[1/1] richness = 0.1\n")
+    # JAX notes when an entry was used only if it is to evict.
+    assert list(tmp_path.glob("cache/dmft/compiled/*-atime")) or sys.platform != "linux"

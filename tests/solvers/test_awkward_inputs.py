@@ -36,12 +36,30 @@ def test_identical_tasks_are_one_task_twice_as_long(name):
     assert_close(twice, once, twice.outputs[1:, 4:], once.outputs[1:, :4])
 
 
+def lazy_relu_outputs(tasks, rate, steps):
+    """Descent under the arc-cosine kernel, in NumPy."""
+    x, y = (np.concatenate([getattr(task, name) for task in tasks]).astype(float) for name in "xy")
+    gram = x @ x.T / x.shape[1]
+    sizes = np.sqrt(np.outer(np.diag(gram), np.diag(gram)))
+    angle = np.arccos(np.clip(gram / sizes, -1, 1))
+    ntk = (sizes * np.sin(angle) + 2 * gram * (np.pi - angle)) / (2 * np.pi)
+    found = [np.zeros_like(y)]
+    for rows in np.split(np.arange(len(x)), len(tasks)):
+        f = found[-1]
+        for _ in range(steps):
+            f = f + rate * ntk[:, rows] @ (y - f)[rows] / len(rows)
+        found.append(f)
+    return np.array(found)
+
+
 @every
 @pytest.mark.parametrize("richness", [0, 1e-6, 1e-3])
 def test_a_tiny_richness_is_the_lazy_answer(name, richness):
-    found, lazy = run_with(name, TASKS, richness=richness), run_with("Exact", TASKS)
-    assert_close(found, lazy, found.outputs, lazy.outputs)
-    np.testing.assert_allclose(found.outputs, run_with(name, TASKS, richness=0).outputs, atol=1e-3)
+    found, lazy = run_with(name, TASKS, richness=richness), lazy_relu_outputs(TASKS, 0.4, 20)
+    assert rms(found.outputs, lazy) < 3 * rms(found.outputs_stderr) + 1e-4 < 0.1 * rms(lazy)
+    if name != "Exact":  # which has no other richness
+        still = run_with(name, TASKS, richness=0)
+        np.testing.assert_allclose(found.outputs, still.outputs, atol=1e-3)
 
 
 @every

@@ -1,6 +1,8 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, random_tasks, reference
+from cases import DESCENT, ENDS, random_tasks, reference, rms
 
 import dmft
 
@@ -24,6 +26,51 @@ def test_95_percent_intervals_cover_a_precise_answer(name):
     coverage = np.mean(covered, axis=0)
     print(name, coverage)
     assert np.all((coverage >= 0.9) & (coverage <= 0.99))
+
+
+def metrics(solution):
+    analysis = dmft.analysis
+    kinds = analysis.learning, analysis.average, analysis.forgetting, analysis.forgetting_rate
+    found = {(k.__name__, s): k(solution, s) for k in kinds for s in ("test_loss", "test_accuracy")}
+    found["forgetting", "loss"] = analysis.forgetting(solution)
+    return found | {("feature_evolution", ""): analysis.feature_evolution(solution)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("solver", "precise", "richness"),
+    [
+        (dmft.Causal(samples=1024, replicas=8), dmft.Causal(samples=2**15, replicas=32), 0.1),
+        (dmft.Causal(samples=1024, replicas=8), dmft.Causal(samples=2**15, replicas=32), 1),
+        (dmft.FiniteWidth(width=256), dmft.FiniteWidth(width=256, replicas=1000), 1),
+    ],
+    ids=["lazy", "rich", "networks"],
+)
+def test_every_metrics_interval_covers_a_precise_answer(solver, precise, richness):
+    rng = np.random.default_rng(0)
+
+    def task(teacher):
+        x = rng.normal(size=(206, 4))
+        return dmft.Task(x[:6], np.sign(x[:6] @ teacher), test=(x[6:], np.sign(x[6:] @ teacher)))
+
+    problem = dmft.MLP(richness=richness), [task(t) for t in rng.normal(size=(2, 4))], DESCENT
+    record = dmft.Record(per_phase=1, kernels=True)
+    truth = metrics(dmft.solve(*problem, precise, record=record, key=1000))
+    runs = jax.lax.map(
+        lambda key: {
+            name: jnp.stack(found.interval())
+            for name, found in metrics(dmft.solve(*problem, solver, record=record, key=key)).items()
+        },
+        jax.random.split(jax.random.key(0), 200),
+    )
+    for name, intervals in runs.items():
+        low, high = np.transpose(intervals)
+        coverage = np.mean((low <= truth[name].value) & (truth[name].value <= high))
+        reach = np.mean(high - low) / 2 / rms((high + low) / 2, truth[name].value)
+        print(name, coverage, reach)
+        # 0.9 is three standard errors of 200 runs under 0.95. Nor may an interval be idly wide.
+        assert coverage >= 0.9, name
+        assert reach < 5, name
 
 
 def test_a_limit_pools_outputs_and_real_networks_pool_losses():

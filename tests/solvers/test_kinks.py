@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ENDS, approx, reference
+from cases import ENDS, approx, reference, rms
+from jax.scipy.stats import norm
 
 import dmft
 
@@ -39,24 +40,35 @@ def test_the_same_under_jit_vmap_and_jvp():
     points = jnp.array([0.0, 1.0])
     backward = jax.jit(jax.vmap(jax.grad(loss)))(points)
     forward = jax.jvp(loss, (1.0,), (1.0,))[1]
-    assert backward[0] == 0  # the limit is even in the richness
+    # Neurons stick at the kink, so the loss grows as |γ|, and not as γ².
+    real = dmft.FiniteWidth(width=16384, replicas=16)
+    assert backward[0] == approx(
+        (loss(0.02, solver=real) - loss(0.0, solver=real)) / 0.02, rel=0.15
+    )
     for derivative in (backward[1], forward):
         assert derivative == approx(CASE["derivative_in_richness"], rel=0.1)
 
 
 @slow
-def test_arrays_obey_the_scaling_law_of_relu():
-    """Targets × s is richness × s with the loss × s², so y·∇ = 2 loss + γ ∂/∂γ."""
+def test_an_arrays_derivative_is_that_of_real_networks_with_the_smoothed_relu():
+    def of_targets(y, **options):
+        tasks = [dmft.Task(task.x, part) for task, part in zip(TASKS, y, strict=True)]
+        return loss(tasks=tasks, **options)
 
-    def of_targets(y):
-        return loss(tasks=[dmft.Task(task.x, part) for task, part in zip(TASKS, y, strict=True)])
+    width = 0.2 * rms([task.x for task in TASKS])
+
+    def smoothed(h):
+        return h * norm.cdf(h / width) + (3 - 8**0.5) * width * norm.pdf(h / width)
 
     y = jnp.stack([task.y for task in TASKS])
     value, gradient = jax.value_and_grad(of_targets)(y)
     assert value == approx(loss(), abs=1e-6)
-    in_richness = jnp.vdot(gradient, y) - 2 * value
-    truth, naive = CASE["derivative_in_richness"], CASE["plain_autodiff_gives"]
-    assert abs(in_richness - truth) < abs(naive - truth) / 2
+    real = dmft.FiniteWidth(width=16384, replicas=16)
+    expected = jax.grad(of_targets)(y, solver=real, activation=smoothed)
+    assert rms(gradient, expected) < 0.02 * rms(expected)
+    # Targets × s is richness × s with the loss × s², so y·∇ = 2 loss + γ ∂/∂γ. Naive is 7% off.
+    truth = 2 * CASE["value"] + CASE["derivative_in_richness"]
+    assert jnp.vdot(gradient, y) == approx(truth, rel=0.03)
 
 
 @slow

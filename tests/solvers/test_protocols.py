@@ -196,36 +196,58 @@ def test_going_on_from_a_checkpoint_is_one_longer_training(depth, inputs, solver
 
 
 @slow
-def test_a_relu_checkpoint_crosses_jit_and_carries_a_gradient():
-    tasks, solver = random_tasks(), dmft.Causal(samples=2048, replicas=1)
+@pytest.mark.parametrize(("activation", "allowed"), [("tanh", 0.01), ("relu", 0.05)])
+def test_a_checkpoint_crosses_jit_and_carries_a_gradient(activation, allowed):
+    """Against a finite difference of one longer training, in the size of the first inputs."""
+    (first, second), network = random_tasks(), dmft.MLP(activation=activation)
+    solver = dmft.Causal(samples=4096, replicas=4)
 
-    def loss(x, whole):
-        first, network = dmft.Task(x, tasks[0].y), dmft.MLP()
-        if whole:
-            return dmft.solve(network, [first, tasks[1]], DESCENT, solver, record=ENDS).loss[-1, 0]
-        start = jax.jit(lambda task: dmft.solve(network, task, DESCENT, solver, record=KEEP))(first)
-        second = dataclasses.replace(DESCENT, phases=[1])
-        return dmft.solve(network, [first, tasks[1]], second, record=ENDS, start=start).loss[-1, 0]
+    def apart(x):
+        task = dmft.Task(x, first.y)
+        start = jax.jit(lambda task: dmft.solve(network, task, DESCENT, solver, record=KEEP))(task)
+        later = dataclasses.replace(DESCENT, phases=[1])
+        return dmft.solve(network, [task, second], later, record=ENDS, start=start).loss[-1, 0]
 
-    apart, together = (jax.grad(loss)(tasks[0].x, whole) for whole in (False, True))
-    assert rms(apart, together) < 0.25 * rms(together)
+    def together(x):
+        tasks = [dmft.Task(x, first.y), second]
+        return dmft.solve(network, tasks, DESCENT, solver, record=ENDS).loss[-1, 0]
+
+    expected = (together(1.05 * first.x) - together(0.95 * first.x)) / 0.1
+    assert jnp.vdot(jax.grad(apart)(first.x), first.x) == approx(expected, rel=allowed)
 
 
 @slow
-def test_an_optax_optimizer_sees_the_raw_weights():
+@pytest.mark.parametrize(
+    ("optimizer", "steps"),
+    [
+        (optax.adamw(0.05, weight_decay=0.1), 10),
+        (optax.lbfgs(memory_size=3), 3),  # before it converges
+        (optax.chain(optax.adam(0.5), optax.contrib.reduce_on_plateau(patience=1)), 10),
+    ],
+    ids=["adamw", "lbfgs", "plateau"],
+)
+def test_an_optax_optimizer_sees_the_raw_weights(optimizer, steps):
     network, (task, _) = dmft.MLP(activation="tanh", richness=0.5), random_tasks()
-    optimizer = optax.adamw(0.05, weight_decay=0.1)
-    training = dmft.GradientDescent(optimizer=optimizer, steps=10)
+    training = dmft.GradientDescent(optimizer=optimizer, steps=steps)
     weights = initial = initial_weights(assemble(network, [task], training), 16)
 
     def outputs(weights):
         return (raw_outputs(weights, task.x) - raw_outputs(initial, task.x)) / 0.5
 
-    gradient = jax.jit(jax.grad(lambda w: 0.25 * 16 * jnp.mean((outputs(w) - task.y) ** 2) / 2))
+    def value(weights):
+        return 0.25 * 16 * jnp.mean((outputs(weights) - task.y) ** 2) / 2
+
+    @jax.jit
+    def step(weights, state):
+        now, gradient = jax.value_and_grad(value)(weights)
+        updates, state = optimizer.update(
+            gradient, state, weights, value=now, grad=gradient, value_fn=value
+        )
+        return optax.apply_updates(weights, updates), state
+
     state = optimizer.init(weights)
-    for _ in range(10):
-        updates, state = optimizer.update(gradient(weights), state, weights)
-        weights = optax.apply_updates(weights, updates)
+    for _ in range(steps):
+        weights, state = step(weights, state)
     found = dmft.solve(network, task, training, dmft.FiniteWidth(width=16, replicas=1), record=ENDS)
     np.testing.assert_allclose(found.outputs[-1], outputs(weights), atol=1e-4)
     with pytest.raises(ValueError, match="cannot take an `optimizer`"):

@@ -55,13 +55,7 @@ def test_deep_causal(name):
 @pytest.mark.parametrize("name", ["deep_tanh", "deep_relu"])
 @pytest.mark.filterwarnings("ignore:.*smoothed relu")
 def test_deep_fixed_point(name):
-    """The files' 65,000 samples take ten minutes, so this has a quarter, and adds its error bar."""
-    case, problem = reference(name)
-    solver = dmft.FixedPoint(samples=4096, replicas=4, residual_tolerance=0.01)
-    solution = dmft.solve(*problem, solver, record=ENDS)
-    stderr = rms(solution.outputs_stderr[1:])
-    assert reference_error(case, solution) < case["tolerance_rms"] + 2 * stderr
-    assert stderr < 1.5 * case["tolerance_rms"]
+    solution = meets(name, dmft.FixedPoint(samples=4096, replicas=16, residual_tolerance=0.01))
     assert any("smoothed" in note for note in solution.notes) == (name == "deep_relu")
 
 

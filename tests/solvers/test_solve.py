@@ -1,9 +1,13 @@
 """`solve` and its keys, its compilations and its failures."""
 
+import gc
 import pathlib
+import pickle
 import subprocess
 import sys
+import warnings
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +15,7 @@ import pytest
 from cases import DESCENT, ENDS, random_tasks, rms
 
 import dmft
+from dmft.solvers._compiled import bounded_jit
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 SOLVER = dmft.Causal(samples=512, replicas=8)
@@ -102,3 +107,58 @@ def test_compiling_many_solves_does_not_exhaust_the_memory_mappings():
     if not limit.exists() or int(limit.read_text()) > 2**18:
         pytest.skip("this system has no low limit on mappings")
     subprocess.run([sys.executable, "-c", CROWDED, limit.read_text()], check=True)
+
+
+def test_programs_for_old_shapes_are_freed(monkeypatch):
+    monkeypatch.setattr("dmft.solvers._compiled._KEPT", 2)
+    traces = []
+
+    def double(x):
+        traces.append(len(x))
+        return 2 * x
+
+    def live():
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    compiled, before = bounded_jit(double), live()
+    for size in (1, 2, 1, 3, 4, 5, 6, 5):
+        assert compiled(np.ones(size)).tolist() == [2] * size
+    assert traces == [1, 2, 3, 4, 5, 6]
+    assert live() <= before + 2
+
+
+@pytest.mark.slow
+def test_large_data_inside_a_users_jit_is_not_folded_aloud(capfd):
+    x = np.random.default_rng(0).normal(size=(40_000, 100))
+    task = dmft.Task(x, labels=np.argmax(x[:, :10], axis=1))
+    training = dmft.GradientDescent(learning_rate=1, steps=50, batch_size=64)
+    solver = dmft.Causal(samples=64, replicas=2)
+    found = jax.jit(lambda richness: run(task, training, solver=solver, richness=richness))(1.0)
+    assert found.loss[-1, 0] < 0.5
+    assert "folding" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "linear", "tanh", "gelu", "elu"])
+def test_a_network_pickles_as_itself(activation):
+    network = dmft.MLP(depth=2, activation=activation, richness=0.3)
+    assert eqx.tree_equal(pickle.loads(pickle.dumps(network)), network)
+
+
+def test_a_whole_problem_and_its_checkpoint_pickle():
+    problem = dmft.MLP(), TASKS, DESCENT, SOLVER
+    keep = dmft.Record(per_phase=1, checkpoint=True)
+    solution = pickle.loads(
+        pickle.dumps(dmft.solve(*pickle.loads(pickle.dumps(problem)), record=keep))
+    )
+    np.testing.assert_allclose(solution.outputs, run().outputs, atol=1e-6)
+    found = dmft.predict(solution, TASKS[0].x)
+    assert rms(found.value, solution.outputs[-1, :4]) < 3 * rms(found.stderr)
+
+
+def test_training_that_learns_only_the_mean_is_pointed_out():
+    x = np.ones((4, 10))
+    with pytest.warns(UserWarning, match="no better than the constant solution"):
+        run([dmft.Task(x, [3, 4, 3, 4]), dmft.Task(x, [1, 0, 1, 0])])
+    with warnings.catch_warnings(action="error"):
+        run()

@@ -69,3 +69,52 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path):
         plain.assign_attrs(attrs).to_netcdf(path)
         with pytest.raises(ValueError, match=message):
             dmft.Solution.load(path)
+
+
+RELEASED = STORED / "release_0.1.0/solution.nc"
+
+
+@pytest.fixture(params=["released", "saved now"])
+def edited(request, tmp_path):
+    source = RELEASED
+    if request.param == "saved now":
+        dmft.Solution.load(RELEASED).save(source := tmp_path / "now.nc")
+
+    def load(edit):
+        edit(xarray.load_dataset(source)).to_netcdf(tmp_path / "edited.nc", engine="h5netcdf")
+        return dmft.Solution.load(tmp_path / "edited.nc")
+
+    return load
+
+
+def test_a_transposed_file_loads_by_the_names_of_its_axes(edited):
+    found, expected = edited(lambda d: d.transpose()), dmft.Solution.load(RELEASED)
+    assert eqx.tree_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda d: d.isel(time=slice(1, None)),
+        lambda d: d.isel(time=slice(-1)),
+        lambda d: d.isel(time=slice(None, None, -1)),
+        lambda d: d.isel(time=-1),
+        lambda d: d.isel(task=[1, 0]),
+        lambda d: d.isel(phase=[1]),
+        lambda d: d.isel(replica=[0, 1]),
+        lambda d: d.isel(example=slice(3)),
+        lambda d: d.rename(task="t"),
+        lambda d: d.drop_vars("left_out_loss"),
+        lambda d: d.drop_vars("test_accuracy"),
+    ],
+)
+def test_a_file_with_parts_dropped_or_reordered_is_refused(edited, edit):
+    with pytest.raises(ValueError, match="part missing or moved"):
+        edited(edit)
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    dmft.Solution.load(RELEASED).save("~/x.nc")
+    assert (tmp_path / "x.nc").exists()
+    assert dmft.Solution.load("~/x.nc").task_sizes == (6, 6)

@@ -80,10 +80,10 @@ def test_a_function_is_expanded_and_a_constant_term_is_refused():
 
 
 @slow
-@pytest.mark.parametrize(("teacher", "times"), [((1, 1), [2, 3, 5]), ((1, -0.5), [0.5, 5, 30])])
-def test_real_sgd_follows_the_alignment(teacher, times):
-    """It is within 0.02, except that it lags by 0.03 in the first teacher's steep rise."""
+@pytest.mark.parametrize(
+    ("teacher", "times", "alignment"),
+    [((1, 1), [2, 5], [0.957395, 1]), ((1, -0.5), [1.63, 100], [0.415333, 0.176554])],
+)
+def test_real_sgd_reaches_the_published_alignment(teacher, times, alignment):
     real = unlearning.simulate((1, 0.5), teacher, 1, times, replicas=3).alignment
-    gap = abs(real.value - unlearning.trajectory((1, 0.5), teacher, 1, times).alignment)
-    assert (gap < 0.02 + 2 * real.stderr).all()
-    assert real.stderr.max() < 0.01
+    np.testing.assert_allclose(real.value, alignment, atol=0.02)

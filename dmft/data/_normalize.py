@@ -1,0 +1,60 @@
+"""Inputs brought to the scale that richness and learning rate assume."""
+
+from collections.abc import Sequence
+from typing import overload
+
+import jax.numpy as jnp
+
+from ..problem._arrays import divide, flag, known, root
+from ..problem._checks import as_tasks
+from ..problem._tasks import Task
+from ._sequences import with_inputs
+
+Tasks = Task | Sequence[Task]
+
+
+@overload
+def normalize(data: Task, *, per_column: bool = ..., fit_to: Tasks | None = ...) -> Task: ...
+@overload
+def normalize(
+    data: Sequence[Task], *, per_column: bool = ..., fit_to: Tasks | None = ...
+) -> list[Task]: ...
+def normalize(
+    data: Tasks, *, per_column: bool = False, fit_to: Tasks | None = None
+) -> Task | list[Task]:
+    """Scale the inputs by one factor, so that the training examples have a mean square of 1.
+
+    Kˣ's diagonal is then about 1, which is the scale that richness and learning rate assume. All
+    tasks and their held-out examples get one transformation, fitted on training examples alone.
+
+    Args:
+        data: a Task or a list of them.
+        per_column: standardise each input by itself, to mean 0 and variance 1, as a table of
+            unlike quantities needs. An input that is constant in training becomes 0.
+        fit_to: fit on these tasks' training examples instead, to treat later data alike.
+
+    Returns:
+        `data` with the new inputs.
+    """
+    tasks = as_tasks(data)
+    fitted = tasks if fit_to is None else as_tasks(fit_to)
+    if flag(per_column, "per_column"):
+        rows = jnp.concatenate([task.x.reshape(len(task.x), -1) for task in fitted])
+        if rows.shape[1] != tasks[0].x[0].size or fitted[0]._columns[0] != tasks[0]._columns[0]:
+            raise ValueError("`fit_to` must have the same inputs as `data`, in the same order")
+        # About the first row, so that a constant column has a spread of exactly 0.
+        mean, spread = jnp.mean(rows - rows[0], axis=0), root(jnp.var(rows - rows[0], axis=0))
+        factor = divide(jnp.sign(spread), spread)
+        scaled = [
+            with_inputs(
+                task, lambda x: ((x.reshape(len(x), -1) - rows[0] - mean) * factor).reshape(x.shape)
+            )
+            for task in tasks
+        ]
+    else:
+        squares = jnp.stack([jnp.sum(task.x**2) for task in fitted])
+        size = root(squares.sum() / float(sum(task.x.size for task in fitted)))
+        if known(size) == 0:
+            raise ValueError("The inputs are all 0, so they cannot be normalized")
+        scaled = [with_inputs(task, lambda x: x / size) for task in tasks]
+    return scaled[0] if isinstance(data, Task) else scaled

@@ -1,0 +1,53 @@
+"""Warnings about inputs whose size hides the richness and the learning rate."""
+
+import warnings
+
+import numpy as np
+
+from ._arrays import known
+from ._networks import Network
+from ._tasks import Task
+
+_WIDEST_RATIO = 100  # between the sizes of two columns
+
+
+def warn_of_scale(network: Network, tasks: tuple[Task, ...]) -> None:
+    seen = [known(task.x) for task in tasks]
+    scale = known(network.weight_scale)
+    if getattr(network, "batch_norm", False) or scale is None or any(x is None for x in seen):
+        return
+    rows = np.concatenate([x.reshape(len(x), -1)[:1024] for x in seen if x is not None])
+    rows = rows.astype(float)
+    message = (tasks[0].x.ndim == 2 and _uneven_columns(rows, tasks[0])) or _far(rows, scale)
+    if message:
+        warnings.warn(message, stacklevel=4)
+
+
+def _uneven_columns(rows: np.ndarray, task: Task) -> str | None:
+    # Columns that are mostly 0, such as the edges of images, are small for a reason.
+    dense = np.flatnonzero(np.mean(rows != 0, axis=0) >= 0.3)
+    if len(rows) < 5 or len(dense) < 2:
+        return None
+    sizes = np.sqrt(np.mean(rows[:, dense] ** 2, axis=0))
+    if sizes.max() <= _WIDEST_RATIO * sizes.min():
+        return None
+    names = task._columns[0] or range(rows.shape[1])
+    return (
+        f"The inputs' columns differ in scale: column {names[dense[sizes.argmax()]]!r} is "
+        f"{sizes.max() / sizes.min():,.0f} times the size of column "
+        f"{names[dense[sizes.argmin()]]!r}, so the network will hardly see the small ones. Use "
+        '`dmft.data.normalize(data, per_column=True)`, or in a study normalize = "columns".'
+    )
+
+
+def _far(rows: np.ndarray, scale: np.ndarray) -> str | None:
+    squares, dimension = np.mean(rows**2, axis=1), rows.shape[1]
+    unit_norm = dimension >= 8 and np.allclose(squares * dimension, 1, atol=1e-3)
+    least = 0.2 if unit_norm else 0.05
+    if any(least < squares.mean() * factor < 20 for factor in (1, scale**2)):
+        return None
+    return (
+        f"The inputs have a mean square of {squares.mean():.3g}, far from 1, so `richness` and "
+        "`learning_rate` are not what they seem: scaling x by s acts as richness / s and "
+        "learning_rate × s². See `dmft.data.normalize`."
+    )
