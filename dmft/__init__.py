@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from . import analysis, data, protocols, theories
+from . import analysis, data, layers, methods, protocols, rules, theories
 from .analysis._compare import compare
 from .analysis._gradient import gradient
 from .analysis._predict import predict
@@ -15,15 +15,15 @@ from .problem._networks import CNN, MLP, ResNet
 from .problem._status import SolveError
 from .problem._tasks import Task
 from .problem._training import GradientDescent, GradientFlow
-from .solvers._causal import Causal
-from .solvers._estimate import Estimate
-from .solvers._exact import Exact
-from .solvers._finite_width import FiniteWidth
-from .solvers._fixed_point import FixedPoint
-from .solvers._raw import raw_parameters
-from .solvers._record import Record
-from .solvers._solution import Solution
+from .results._estimate import Estimate
+from .results._solution import Solution
 from .solvers._solve import solve
+from .solvers.causal._solver import Causal
+from .solvers.exact._solver import Exact
+from .solvers.finite._raw import raw_parameters
+from .solvers.finite._solver import FiniteWidth
+from .solvers.fixed_point._solver import FixedPoint
+from .training._record import Record
 
 __version__ = "0.1.0"
 
@@ -48,10 +48,13 @@ __all__ = [
     "compare",
     "data",
     "gradient",
+    "layers",
     "lazy_kernels",
+    "methods",
     "predict",
     "protocols",
     "raw_parameters",
+    "rules",
     "solve",
     "theories",
     "tune",

@@ -15,6 +15,15 @@ def pytest_configure(config):
         os.sched_setaffinity(0, own or cores)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _shared_compilations(tmp_path_factory):
+    """Modules and workers compile many of the same programs, and every run starts without any."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
     """Hundreds of them would otherwise add up to gigabytes."""

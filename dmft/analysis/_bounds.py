@@ -37,13 +37,13 @@ class Bounds(eqx.Module):
         return jnp.asarray(above - (jnp.log(self.high - value) if np.isfinite(self.high) else 0))
 
 
-def _is_one(bounds: Any) -> bool:
+def _is_one(bounds: PyTree) -> bool:
     pair = isinstance(bounds, tuple | list) and len(bounds) == 2
     numeric = pair and all(end is None or isinstance(end, numbers.Real) for end in bounds)
     return bounds is None or isinstance(bounds, str) or numeric
 
 
-def as_bounds(bounds: Any, arrays: PyTree) -> list[Bounds]:
+def as_bounds(bounds: PyTree, arrays: PyTree) -> list[Bounds]:
     """One for each leaf of `arrays`. Bounds given for a branch hold for all its leaves."""
     if _is_one(bounds):
         if isinstance(bounds, str) and bounds != "positive":

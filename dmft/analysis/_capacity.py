@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from ..problem._arrays import whole
-from ..solvers._estimate import Estimate, jackknife, mean_of
-from ..solvers._solution import Solution
+from ..problem._arrays import as_int
+from ..results._estimate import Estimate, jackknife, mean_of
+from ..results._solution import Solution
 from ._features import need_kernels
 from ._manifolds import as_manifolds, cone_weights, separable
 
@@ -49,7 +49,7 @@ class Geometry:
 
 def _generator(seed: int) -> np.random.Generator:
     """Not `default_rng(seed)`: a user's own points may have come from that very stream."""
-    return np.random.default_rng([whole(seed, "seed", minimum=0), 0x6361706163697479])
+    return np.random.default_rng([as_int(seed, "seed", minimum=0), 0x6361706163697479])
 
 
 def _one_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -70,7 +70,7 @@ def _one_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
 def manifold_capacity(
     points: Any, labels: Any = None, *, draws: int = 200, center: bool = True, seed: int = 0
 ) -> Geometry:
-    """The mean-field capacity P / E‖Π t‖², where Π projects a Gaussian t on the labelled cone.
+    """Compute the mean-field capacity P / E‖Π t‖², with Π t a Gaussian's projection on the cone.
 
     With few manifolds, the rare draws in which all labels agree give it a heavy tail.
 
@@ -79,10 +79,14 @@ def manifold_capacity(
         labels: the manifold of each of the kernel's rows.
         draws: of t and the labels. Their scatter gives the error bars.
         center: whether to subtract the mean of all points first.
+        seed: fixes the random draws.
+
+    Returns:
+        The capacity and the manifolds' geometry, with error bars.
     """
     manifolds, rng = as_manifolds(points, labels, center), _generator(seed)
     rows, starts = manifolds
-    t = rng.normal(size=(whole(draws, "draws", minimum=_GROUPS), rows.shape[1]))
+    t = rng.normal(size=(as_int(draws, "draws", minimum=_GROUPS), rows.shape[1]))
     anchors, lengths = np.zeros((draws, len(starts), rows.shape[1])), np.zeros(draws)
     present, owner = (
         np.zeros((draws, len(starts)), bool),
@@ -151,10 +155,16 @@ def _geometry(
 def simulated_capacity(
     points: Any, labels: Any = None, *, draws: int = 200, center: bool = True, seed: int = 0
 ) -> Estimate:
-    """P / n, where random labels are separable half the time after projecting to n dimensions.
+    """Find P / n, where random labels are separable half the time in n random dimensions.
 
     Each draw bisects for the fewest dimensions that separate it. Arguments are those of
     `manifold_capacity`, which this approaches as manifolds are added.
+
+    Args:
+        points, labels, draws, center, seed: as for `manifold_capacity`.
+
+    Returns:
+        The capacity, with its standard error.
     """
     manifolds, rng = as_manifolds(points, labels, center), _generator(seed)
     most = manifolds.points.shape[1]
@@ -169,7 +179,7 @@ def simulated_capacity(
             range(limit + 1), 0.5, limit // 2 or 1, key=lambda n: separable(seen[:, :n])
         )
 
-    needed = np.array([fewest() for _ in range(whole(draws, "draws", minimum=_GROUPS))])
+    needed = np.array([fewest() for _ in range(as_int(draws, "draws", minimum=_GROUPS))])
     if np.mean(needed <= most) < 0.5:
         raise ValueError(
             f"Only {np.mean(needed <= most):.0%} of the labellings are separable in all {most} "
@@ -194,10 +204,21 @@ def layer_capacity(
     draws: int = 200,
     seed: int = 0,
 ) -> Geometry:
-    """`manifold_capacity` of one task's classes in one layer, from the recorded kernel Φ.
+    """Measure `manifold_capacity` for one task's classes in one layer, from the recorded Φ.
 
     Real networks are measured one by one, and their scatter gives the error bars. A task that is
     in no phase gives the capacity for classes that were never trained on.
+
+    Args:
+        solution: what `solve` returned.
+        task: the task's number, from 0.
+        layer: the hidden layer's number, from 0; by default the last.
+        record: the record's number; by default the last.
+        draws: as for `manifold_capacity`.
+        seed: fixes the random draws.
+
+    Returns:
+        The capacity and the manifolds' geometry, with error bars.
     """
     need_kernels(solution, "Capacity")
     if not solution.status:

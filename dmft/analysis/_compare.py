@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import real, whole
+from ..problem._arrays import as_int, real
 from ..problem._networks import Network
 from ..problem._tasks import Task
 from ..problem._training import Training
-from ..solvers._estimate import Estimate
-from ..solvers._finite_width import FiniteWidth
-from ..solvers._model import Solver, as_key
-from ..solvers._record import Record
-from ..solvers._solution import Solution
+from ..results._estimate import Estimate
+from ..results._solution import Solution
+from ..solvers._sampling import as_key
 from ..solvers._solve import solve
+from ..solvers._solver import Solver
+from ..solvers.finite._solver import FiniteWidth
+from ..training._record import Record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,14 +72,24 @@ def compare(
     """Train `replicas` real networks at each width, and measure their distance from the limit.
 
     Args:
+        network: the network.
+        tasks: a Task, or a list of them.
+        training: a `GradientDescent` or a `GradientFlow`.
+        widths: the widths to try.
+        replicas: the networks at each width.
         outputs: your own networks' outputs, in place of those trained here: for each width an
             array [seed, time, example, output], at the times that `record` keeps.
         solver: what solves the limit; `Causal()` by default.
+        record: what to keep, and when.
+        key: a JAX key or an integer seed.
+
+    Returns:
+        The gap at each width, the rate at which it falls, and all the Solutions.
     """
-    widths = tuple(whole(width, "widths") for width in np.ravel(list(outputs or ()) or widths))
+    widths = tuple(as_int(width, "widths") for width in np.ravel(list(outputs or ()) or widths))
     if not widths or len(set(widths)) < len(widths):
         raise ValueError(f"`widths` must list at least one width, each once, not {widths}")
-    replicas, key = whole(replicas, "replicas", minimum=2), as_key(key)
+    replicas, key = as_int(replicas, "replicas", minimum=2), as_key(key)
     limit = solve(network, tasks, training, solver, record=record, key=key)
     if outputs is not None:
         return comparison(limit, widths, (), [_checked(outputs, width, limit) for width in widths])

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from ..problem._arrays import root, whole
+from ..problem._arrays import as_int, root
 from ..problem._networks import Network
 from ..problem._tasks import Task
 from ..problem._training import Training
-from ..solvers._estimate import Estimate
-from ..solvers._finite_width import FiniteWidth
-from ..solvers._model import as_key
-from ..solvers._record import Record
-from ..solvers._solution import Solution
+from ..results._estimate import Estimate
+from ..results._solution import Solution
+from ..solvers._sampling import as_key
 from ..solvers._solve import solve
+from ..solvers.finite._solver import FiniteWidth
+from ..training._record import Record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,12 +76,21 @@ def coordinate_check(
     """Train real networks of each width and depth, for the few steps that `training` gives.
 
     Args:
+        network: the network.
+        tasks: a Task, or a list of them.
+        training: a `GradientDescent` or a `GradientFlow`.
+        widths: the widths to try.
         depths: by default the network's own.
+        replicas: independent runs, whose scatter gives the error bars.
         parameterization, base_width: as for `FiniteWidth`.
+        key: a JAX key or an integer seed.
+
+    Returns:
+        The sizes of the activations and of their updates, at each depth and width.
     """
-    widths = tuple(whole(width, "widths") for width in widths)
-    depths = tuple(whole(depth, "depths") for depth in depths or [network.depth])
-    replicas = whole(replicas, "replicas", minimum=2)
+    widths = tuple(as_int(width, "widths") for width in widths)
+    depths = tuple(as_int(depth, "depths") for depth in depths or [network.depth])
+    replicas = as_int(replicas, "replicas", minimum=2)
     found: list[Estimate] = []
     if not widths or len(set(widths)) < len(widths) or len(set(depths)) < len(depths):
         raise ValueError(

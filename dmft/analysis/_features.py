@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..problem._arrays import Scalar, contract, divide, root, unknown_name
-from ..solvers._estimate import Estimate
-from ..solvers._solution import Solution
-from ._metrics import earlier_tasks, own_phases
+from ..results._estimate import Estimate
+from ..results._solution import Solution
+from ._metrics import check_later_phase, own_phases
 
 Kernel = Float[Array, "*lead example example"]
 
@@ -36,14 +36,21 @@ def _misalignment(a: Kernel, b: Kernel) -> Float[Array, "*lead"]:
 
 
 def feature_evolution(solution: Solution) -> Estimate:
-    """1 − linear CKA between a task's features at its own end and later.
+    """Measure 1 − linear CKA between a task's features at its own end and later.
 
     It is averaged over the later records, the layers, and the tasks before the last phase.
     Noise in the kernels counts as movement, so the error bar includes an estimate of that bias.
+
+    Args:
+        solution: what `solve` returned.
+
+    Returns:
+        The metric, with its standard error.
     """
     need_kernels(solution, "Feature evolution")
     own = own_phases(solution.task_weights)
-    earlier = earlier_tasks(own, len(solution.phase_ends), "Feature evolution")
+    check_later_phase(solution.task_weights, "Feature evolution")
+    earlier = own < len(solution.phase_ends) - 1
     ends = jnp.array(solution.phase_ends)[own]
 
     def evolution(solution: Solution) -> Scalar:
@@ -56,10 +63,14 @@ def feature_evolution(solution: Solution) -> Estimate:
 
 
 def feature_change(solution: Solution, *, since: str = "start") -> Estimate:
-    """[time, layer, task]: 1 − linear CKA between each task's features and earlier ones.
+    """Measure 1 − linear CKA between each task's features and earlier ones.
 
     Args:
+        solution: what `solve` returned.
         since: "start" compares with time 0, and "learned" with the end of the task's own phase.
+
+    Returns:
+        An Estimate, [time, layer, task].
     """
     need_kernels(solution, "Feature change")
     if since not in ("start", "learned"):
@@ -80,10 +91,14 @@ def _change(solution: Solution, since: Array) -> Float[Array, "time layer task"]
 
 
 def alignment(solution: Solution, *, kernel: str = "feature") -> Estimate:
-    """[time, task]: the CKA between a kernel and y yᵀ, on each task's own examples.
+    """Measure the CKA between a kernel and y yᵀ, on each task's own examples.
 
     Args:
+        solution: what `solve` returned.
         kernel: "feature", for the last layer's Φ, or "ntk".
+
+    Returns:
+        An Estimate, [time, task].
     """
     need_kernels(solution, "Alignment", tangent=kernel == "ntk")
     if kernel not in ("feature", "ntk"):

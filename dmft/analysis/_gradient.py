@@ -10,12 +10,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PRNGKeyArray, PyTree
 
-from ..problem._arrays import precision, whole
+from ..problem._arrays import as_int, precision
 from ..problem._status import SolveError
 from ..problem._training import above_zero
-from ..solvers._estimate import Estimate, mean_of
-from ..solvers._model import Solver, as_key
-from ..solvers._record import Record
+from ..results._estimate import Estimate, mean_of
+from ..solvers._sampling import as_key
+from ..solvers._solver import Solver
+from ..training._record import Record
 from ._objective import Quantity, Setup, objective_of
 
 
@@ -62,7 +63,7 @@ def gradient(
     tolerance: float = 0.1,
     key: PRNGKeyArray | int | None = None,
 ) -> Gradient:
-    """The gradient of `objective(solve(*problem(settings)))`, with an error bar and a check.
+    """Differentiate `objective(solve(*problem(settings)))`, with an error bar and a check.
 
     The check moves the settings along the gradient, each in proportion to its own size, and warns
     if the objective does not change as predicted.
@@ -76,10 +77,14 @@ def gradient(
         draws: independent solves, whose scatter gives the error bars. `Exact` makes one.
         step: the largest relative move of a setting in the check.
         tolerance: the relative disagreement that the check allows beyond its error bar.
+        key: a JAX key or an integer seed.
+
+    Returns:
+        The gradient and its standard error, arranged like `settings`, with the check's result.
     """
     function, arrays = objective_of(objective, problem, settings, solver, record)
     step, tolerance = above_zero(step, "step"), above_zero(tolerance, "tolerance")
-    draws = 1 if function.solver._exact else whole(draws, "draws", minimum=2)
+    draws = 1 if function.solver._exact else as_int(draws, "draws", minimum=2)
     keys = jax.random.split(as_key(key), draws)
     point, unravel = ravel_pytree(arrays)
     found = [function.with_gradient(arrays, key) for key in keys]

@@ -15,12 +15,12 @@ from ..problem._arrays import Scalar, real
 from ..problem._networks import Network
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
-from ..solvers._causal import Causal
-from ..solvers._estimate import Estimate
-from ..solvers._model import Solver
-from ..solvers._record import Record
-from ..solvers._solution import Solution
+from ..results._estimate import Estimate
+from ..results._solution import Solution
 from ..solvers._solve import solve
+from ..solvers._solver import Solver
+from ..solvers.causal._solver import Causal
+from ..training._record import Record
 
 Quantity = Callable[[Solution], ArrayLike | Estimate]
 Setup = Callable[[Any], tuple[Network, Task | Sequence[Task], Training]]
@@ -52,7 +52,9 @@ class Objective:
         network, tasks, training = parts
         if isinstance(training, GradientFlow):
             training = dataclasses.replace(training, reverse_only=True)
-        return solve(network, tasks, training, self.solver, record=self.record, key=key)
+        return solve(
+            network, tasks, training, self.solver, record=self.record, key=key, progress=False
+        )
 
     def score(self, solution: Solution) -> Scalar:
         found = self.quantity(solution)
@@ -83,7 +85,7 @@ def objective_of(
         if not callable(function):
             raise TypeError(f"`{name}` must be a function, not {type(function).__name__}")
 
-    def as_array(leaf: Any) -> Any:
+    def as_array(leaf: object) -> Any:
         number = isinstance(leaf, numbers.Real | np.ndarray) and not isinstance(leaf, bool)
         return real(leaf, "settings") if number else leaf
 

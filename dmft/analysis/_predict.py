@@ -1,25 +1,31 @@
 """A trained network's outputs on new inputs."""
 
 import warnings
-from typing import Any
 
 import jax.numpy as jnp
 
-from ..problem._arrays import real
+from ..problem._arrays import Numbers, real
 from ..problem._layout import by_name, column_names
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent
-from ..solvers._checkpoint import checkpoint_of
-from ..solvers._estimate import Estimate
-from ..solvers._solution import Solution
+from ..results._estimate import Estimate
+from ..results._solution import Solution
+from ..solvers._continuing import checkpoint_of
 from ..solvers._solve import solve
 
 
-def predict(solution: Solution, x: Any) -> Estimate:
-    """The outputs [example, output] on `x` at the end of training, with their error bars.
+def predict(solution: Solution, x: Numbers) -> Estimate:
+    """Compute the trained network's outputs on new inputs.
 
     The solution must have been solved with `Record(checkpoint=True)`. A DataFrame's columns are
     matched by name.
+
+    Args:
+        solution: what `solve` returned, or `Solution.load` read.
+        x: the inputs, [example, ...].
+
+    Returns:
+        An Estimate, [example, output].
     """
     checkpoint = checkpoint_of(solution, "`solution`")
     x = by_name(real(x, "x"), column_names(x), checkpoint.columns[0], "`x`")

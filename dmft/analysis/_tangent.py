@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 from ..equations._kernels import with_outputs
 from ..problem._arrays import Scalar, contract, divide, root
 from ..problem._losses import Loss, LossFunction, as_loss
-from ..solvers._estimate import Estimate
-from ..solvers._solution import Solution
+from ..results._estimate import Estimate
+from ..results._solution import Solution
 from ._features import need_kernels
 
 
@@ -32,10 +32,17 @@ def _ntk(solution: Solution) -> Float[Array, "time example output example output
 
 
 def sharpness(solution: Solution, *, loss: LossFunction | None = None) -> Estimate:
-    """[time, task]: the top eigenvalue of the Gauss-Newton matrix of each task's mean loss.
+    """Find the top eigenvalue of the Gauss-Newton matrix of each task's mean loss.
 
     Plain descent on that task is stable while learning rate × sharpness is below 2. It leaves out
     the Hessian's term in the errors, which vanishes as the task is learned.
+
+    Args:
+        solution: what `solve` returned.
+        loss: the custom loss that was trained on, if there was one.
+
+    Returns:
+        An Estimate, [time, task].
     """
     function = _loss(solution, loss, "Sharpness")
 
@@ -66,12 +73,19 @@ def sharpness(solution: Solution, *, loss: LossFunction | None = None) -> Estima
 
 
 def attribution(solution: Solution, *, loss: LossFunction | None = None) -> Estimate:
-    """[time, task, example]: how fast training on each example raises each task's loss,
+    """Find how fast training on each example raises each task's loss:
 
         (∂loss_task/∂f) · NTK · Δ_example
 
     Over the examples it sums to d(loss)/dt under gradient flow. A record at the end of a phase
     has the weights of the phase that follows.
+
+    Args:
+        solution: what `solve` returned.
+        loss: the custom loss that was trained on, if there was one.
+
+    Returns:
+        An Estimate, [time, task, example].
     """
     function = _loss(solution, loss, "Attribution")
     records, last = np.arange(len(solution.times)), len(solution.phase_ends) - 1

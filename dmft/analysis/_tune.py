@@ -6,16 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from ..equations._loops import moved
-from ..problem._arrays import Scalar, whole
+from ..problem._arrays import Scalar, as_int
 from ..problem._status import SolveError
-from ..solvers._estimate import Estimate
-from ..solvers._model import Solver, as_key
-from ..solvers._record import Record
-from ..solvers._solution import Solution
+from ..results._estimate import Estimate
+from ..results._solution import Solution
+from ..solvers._sampling import as_key
+from ..solvers._solver import Solver
+from ..training._record import Record
 from ._bounds import as_bounds
 from ._objective import Objective, Quantity, Setup, objective_of
 
@@ -56,9 +57,9 @@ def tune(
     problem: Setup,
     settings: PyTree,
     *,
-    bounds: Any = None,
+    bounds: PyTree = None,
     steps: int = 40,
-    optimizer: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
     solver: Solver | None = None,
     record: Record = Record(per_phase=1),  # noqa: B008 (it is immutable)
     final_replicas: int = 16,
@@ -75,16 +76,21 @@ def tune(
         bounds: "positive", (low, high) with None for an open end, or those arranged like the
             settings, such as a dict for some of them. A setting with one bound moves in its
             logarithm, and one with two in its logit.
+        steps: how many steps the optimiser takes.
         optimizer: from optax. By default Adam, at a rate that falls from 0.2 to 0.
         final_replicas: for the scores on fresh draws.
         progress: whether to show a bar on standard error.
+        key: a JAX key or an integer seed.
+
+    Returns:
+        The tuned settings, their score and the starting one on fresh draws, and the history.
     """
     import optax
     from rich.console import Console
     from rich.progress import Progress
 
     function, start = objective_of(objective, problem, settings, solver, record)
-    steps, judge = whole(steps, "steps"), _with_replicas(function, final_replicas)
+    steps, judge = as_int(steps, "steps"), _with_replicas(function, final_replicas)
     limits = jax.tree.unflatten(jax.tree.structure(start), as_bounds(bounds, start))
     free = jax.tree.map(lambda leaf, limit: limit.free(leaf), start, limits)
 
@@ -100,7 +106,7 @@ def tune(
         """The longest of move, move / 2, … at whose end `attempt` succeeds."""
         for halvings in range(_MOST_RETREATS):
             try:
-                trial = moved(free, move, 0.5**halvings)
+                trial = optax.tree.add_scale(free, 0.5**halvings, move)
                 return trial, attempt(trial), halvings
             except (SolveError, FloatingPointError):
                 continue
@@ -163,6 +169,6 @@ def _warn_if_falling(slopes: Float[Array, "step setting"]) -> None:
 def _with_replicas(function: Objective, replicas: int) -> Objective:
     if function.solver._exact:
         return function
-    replicas = whole(replicas, "final_replicas", minimum=2)
+    replicas = as_int(replicas, "final_replicas", minimum=2)
     solver = dataclasses.replace(function.solver, replicas=replicas)  # type: ignore[call-arg]
     return dataclasses.replace(function, solver=solver)

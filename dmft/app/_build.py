@@ -13,15 +13,15 @@ import jax
 import numpy as np
 
 from .. import data, protocols
-from ..problem._arrays import unknown_name, whole
+from ..problem._arrays import as_int, unknown_name
 from ..problem._checks import as_tasks, in_steps
 from ..problem._networks import MLP, Network
 from ..problem._problem import phases_of
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent, GradientFlow, Training, per_phase, phase_rates
-from ..solvers._finite_width import FiniteWidth
-from ..solvers._model import Solver
-from ..solvers._record import Record
+from ..solvers._solver import Solver
+from ..solvers.finite._solver import FiniteWidth
+from ..training._record import Record
 from ._schema import ARCHITECTURES, METHODS, SEQUENCES, Settings, arguments
 
 _PROTOCOLS = {
@@ -62,7 +62,7 @@ class Builder:
             training = self._training(dict(settings["training"]), tasks)
         with _inside("solver"):
             options = dict(settings["solver"])
-            seed, solver = whole(options.pop("seed", 0), "seed", minimum=0), self._solver(options)
+            seed, solver = as_int(options.pop("seed", 0), "seed", minimum=0), self._solver(options)
         with _inside("record"):
             return Job(network, tasks, training, solver, Record(**settings["record"]), seed)
 

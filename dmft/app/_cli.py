@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import cyclopts
 import jax
@@ -53,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(printable(f"dmft: {error}"))
 
 
-def _warn(message: Warning | str, *where: Any, **more: Any) -> None:
+def _warn(message: Warning | str, *where: object, **more: object) -> None:
     print(printable(f"dmft: warning: {message}"), file=sys.stderr)
 
 

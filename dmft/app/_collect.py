@@ -11,7 +11,7 @@ import numpy as np
 import xarray
 
 from ..analysis import average, feature_evolution, forgetting, forgetting_rate, learning
-from ..solvers._solution import Solution
+from ..results._solution import Solution
 from ._folder import FORMAT_VERSION, Damaged, Folder
 from ._study import Study
 
@@ -106,14 +106,29 @@ def collect(study: Study, outcomes: Iterable[Solution | Damaged | None]) -> xarr
 
 
 def load(out: str | os.PathLike) -> xarray.Dataset:
-    """The results in a study's folder, so far: an axis for each swept setting."""
+    """Read the results that a study's folder holds so far.
+
+    Args:
+        out: the study's folder.
+
+    Returns:
+        An xarray Dataset with an axis for each swept setting.
+    """
     folder = Folder(out)
     study = folder.study()
     return collect(study, map(folder.outcome, range(len(study.points))))
 
 
 def solution(out: str | os.PathLike, point: int = 0) -> Solution:
-    """One point's whole Solution. The Dataset's variable `point` has the numbers."""
+    """Read one point of a study.
+
+    Args:
+        out: the study's folder.
+        point: its number, which the Dataset's variable `point` gives.
+
+    Returns:
+        Its whole Solution.
+    """
     folder = Folder(out)
     count = len(folder.study().points)
     found = folder.solution(point) if 0 <= point < count else None

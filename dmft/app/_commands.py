@@ -11,8 +11,8 @@ from typing import Literal
 import jax
 import numpy as np
 
+from ..results._storage import write_atomically
 from ..solvers._budget import readable
-from ..solvers._storage import write_atomically
 from ._text import as_csv, as_json, printable, show_results, show_table, strict
 
 _STATES = {"Solution": "done", "Damaged": "damaged: to run"}

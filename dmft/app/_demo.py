@@ -1,7 +1,11 @@
 """`dmft demo`: forgetting on real digits, at infinite width and in real networks."""
 
 import math
+import os
 import pathlib
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -12,12 +16,12 @@ from ..analysis import forgetting
 from ..analysis._compare import comparison
 from ..problem._networks import MLP
 from ..problem._training import GradientDescent
-from ..solvers._causal import Causal
-from ..solvers._estimate import Estimate
-from ..solvers._finite_width import FiniteWidth
-from ..solvers._model import Solver
-from ..solvers._solution import Solution
+from ..results._estimate import Estimate
+from ..results._solution import Solution
 from ..solvers._solve import solve
+from ..solvers._solver import Solver
+from ..solvers.causal._solver import Causal
+from ..solvers.finite._solver import FiniteWidth
 
 _RICHNESS = (0.03, 0.1, 0.3, 1.0)
 _SHOWN = 1.0
@@ -58,23 +62,30 @@ def _train() -> dict[float, list[Solution]]:
     training = GradientDescent(learning_rate=0.5, steps=150)
     solvers: dict[float, Solver] = {w: FiniteWidth(width=w, replicas=12) for w in _WIDTHS}
     solvers[math.inf] = Causal(samples=1024, replicas=12)
-    solutions: dict[float, list[Solution]] = {}
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
-    with Progress(*columns, TimeElapsedColumn(), console=console, transient=True) as progress:
-        bar = progress.add_task("", total=len(_RICHNESS) * (len(_WIDTHS) + 1))
-        for width, solver in solvers.items():
-            progress.update(bar, description=f"Training at {_name(width)}")
-            if not console.is_terminal:
-                console.print(f"Training at {_name(width)}")
-            solutions[width] = []
-            for richness in _RICHNESS:
-                key = 0 if math.isinf(width) else int(width)
-                solutions[width].append(
-                    solve(MLP(richness=richness), tasks, training, solver, key=key)
+    widths = sorted(solvers, reverse=True)  # the slowest first
+
+    def at_width(width: float) -> Iterator[Solution]:
+        if not console.is_terminal:
+            console.print(f"Training at {_name(width)}")
+        solver, key = solvers[width], 0 if math.isinf(width) else int(width)
+        for richness in _RICHNESS:
+            if not stopping.is_set():
+                yield solve(
+                    MLP(richness=richness), tasks, training, solver, key=key, progress=False
                 )
                 progress.advance(bar)
-    return solutions
+
+    # Compiling, and steps as small as these, leave cores idle, so the widths run side by side.
+    pool, stopping = ThreadPoolExecutor(min(len(widths), os.cpu_count() or 1)), threading.Event()
+    with Progress(*columns, TimeElapsedColumn(), console=console, transient=True) as progress, pool:
+        bar = progress.add_task("Training", total=len(_RICHNESS) * len(widths))
+        try:
+            found = dict(zip(widths, pool.map(lambda w: [*at_width(w)], widths), strict=True))
+        finally:
+            stopping.set()  # so that Ctrl-C waits for one solve only
+    return {width: found[width] for width in solvers}
 
 
 def _name(width: float) -> str:

@@ -11,7 +11,15 @@ from ._collect import load, solution
 
 
 def figures(out: str | os.PathLike, point: int | None = None) -> dict[str, Any]:
-    """Figures by name: of the sweep, and of one point. By default that is the last to succeed."""
+    """Draw every figure that a study's results allow: of the sweep, and of one point.
+
+    Args:
+        out: the study's folder.
+        point: that point's number. By default the last to succeed.
+
+    Returns:
+        The matplotlib Figures, by name.
+    """
     results, made = load(out), {}
     succeeded = results["point"].values[results["status"].values == "success"]
     if not len(succeeded):

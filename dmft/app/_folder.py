@@ -5,8 +5,8 @@ import os
 import pathlib
 from typing import Any, NamedTuple
 
-from ..solvers._solution import Solution
-from ..solvers._storage import NewerFormatError, write_atomically
+from ..results._solution import Solution
+from ..results._storage import NewerFormatError, write_atomically
 from ._study import Study
 
 FORMAT_VERSION = 1
@@ -23,6 +23,10 @@ class Folder:
 
     def point(self, number: int) -> pathlib.Path:
         return self.path / "points" / f"{number:05}.nc"
+
+    def snapshots(self, number: int) -> pathlib.Path:
+        """Return the start of the names of the files in which an unfinished point is kept."""
+        return self.point(number).with_suffix("")
 
     def solution(self, number: int) -> Solution | None:
         return Solution.load(self.point(number)) if self.point(number).exists() else None
@@ -81,8 +85,9 @@ class Folder:
             write_atomically(self.manifest, json.dumps(manifest, indent=1).encode())
 
     def tidy(self, number: int) -> None:
-        """Remove what a killed process left of this point."""
-        for path in self.point(number).parent.glob(f".{self.point(number).name}.*.partial"):
+        """Remove what a finished point no longer needs, and what a killed process left of it."""
+        folder, stem = self.point(number).parent, self.point(number).stem
+        for path in (*folder.glob(f".{stem}.*.partial"), *folder.glob(f"{stem}.*.snapshot")):
             path.unlink(missing_ok=True)
 
 

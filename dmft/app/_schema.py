@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
+
+import pydantic
 
 from .. import data
 from ..problem._arrays import unknown_name
 from ..problem._networks import CNN, MLP, ResNet
 from ..problem._training import GradientDescent, GradientFlow
-from ..solvers._causal import Causal
-from ..solvers._exact import Exact
-from ..solvers._finite_width import FiniteWidth
-from ..solvers._fixed_point import FixedPoint
-from ..solvers._record import Record
+from ..solvers.causal._solver import Causal
+from ..solvers.exact._solver import Exact
+from ..solvers.finite._solver import FiniteWidth
+from ..solvers.fixed_point._solver import FixedPoint
+from ..training._record import Record
 
 Settings = dict[str, dict[str, Any]]  # by section, then by key
 
@@ -35,8 +37,8 @@ def arguments(*functions: Callable[..., Any]) -> set[str]:
 KEYS = {
     "data": arguments(data.read, data.read_images, *SEQUENCES.values())
     | {"name", "path", "target", "folder", "sequence", "normalize"},
-    "network": arguments(*ARCHITECTURES.values()) | {"architecture"},
-    "training": arguments(GradientDescent, GradientFlow) - {"optimizer", "reverse_only"}
+    "network": arguments(*ARCHITECTURES.values()) - {"layer"} | {"architecture"},
+    "training": arguments(GradientDescent, GradientFlow) - {"optimizer", "method", "reverse_only"}
     | {"schedule", "protocol", "rounds", "replay_weight", "replay_buffer"},
     "solver": arguments(FiniteWidth, *METHODS.values()) - {"equations"} | {"method", "seed"},
     "record": arguments(Record) - {"checkpoint"},
@@ -57,21 +59,49 @@ COUNTS = {
 TUNE_KEYS = {"objective", "settings", "steps", "learning_rate", "replicas"}
 
 
-def check_keys(study: Mapping[str, Any]) -> None:
-    for section, table in study.items():
-        if section == "name":
-            if not isinstance(table, str):
-                raise ValueError(f"`name` must be text in quotes, not {table!r}")
-            continue
-        if section not in (*KEYS, "sweep", "tune"):
-            raise _misplaced(section) or unknown_name(
-                "section", section, (*KEYS, "sweep", "tune", "name")
-            )
-        if not isinstance(table, Mapping):
-            raise ValueError(f"`{section}` must be a table, written [{section}]")
-        allowed = TUNE_KEYS if section == "tune" else KEYS.get(section, set(table))
-        for key in table.keys() - allowed:
-            raise _misplaced(key) or unknown_name(f"key in [{section}]:", key, allowed)
+_STRICT = pydantic.ConfigDict(extra="forbid", strict=True)
+
+
+def _table(name: str, keys: set[str]) -> tuple[type[pydantic.BaseModel], None]:
+    """A table's values are checked by the functions that they go to, as they are in Python."""
+    fields: dict[str, Any] = dict.fromkeys(keys, (pydantic.JsonValue, None))
+    return pydantic.create_model(name, __config__=_STRICT, **fields), None
+
+
+_TABLES = KEYS | dict(tune=TUNE_KEYS)
+_StudyFile = pydantic.create_model(
+    "StudyFile",
+    __config__=_STRICT,
+    name=(str, "study"),
+    sweep=(dict[str, pydantic.JsonValue], {}),
+    **{name: _table(name, keys) for name, keys in _TABLES.items()},  # type: ignore[call-overload]
+)
+
+
+class Range(pydantic.BaseModel):
+    """A sweep's values, evenly spaced."""
+
+    model_config = _STRICT
+    start: pydantic.FiniteFloat = pydantic.Field(alias="from")
+    to: pydantic.FiniteFloat
+    points: pydantic.PositiveInt
+    log: bool | Literal[0, 1] = False
+
+
+def check_keys(study: Mapping[str, pydantic.JsonValue]) -> None:
+    try:
+        _StudyFile.model_validate(study)
+    except pydantic.ValidationError as errors:
+        error = errors.errors()[0]
+        section, *key = map(str, error["loc"])
+        if error["type"] != "extra_forbidden":
+            form = "text in quotes" if section == "name" else f"a table, written [{section}]"
+            raise ValueError(f"`{section}` must be {form}, not {error['input']!r}") from None
+        if key:
+            wrong = unknown_name(f"key in [{section}]:", key[0], _TABLES[section])
+        else:
+            wrong = unknown_name("section", section, _StudyFile.model_fields)
+        raise _misplaced(key[0] if key else section) or wrong from None
 
 
 def _misplaced(key: str) -> ValueError | None:

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pydantic
 
 from ..data._tables import decode
-from ..problem._arrays import flag, whole
 from ..problem._limits import refuse_above
 from ._build import Builder
-from ._schema import COUNTS, KEYS, Settings, changed, check_keys, dotted
+from ._schema import COUNTS, KEYS, Range, Settings, changed, check_keys, dotted
 
 Source = str | os.PathLike | Mapping[str, Any]
 
@@ -67,7 +67,7 @@ def read_study(source: Source) -> Study:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, range) or hasattr(value, "tolist"):
@@ -85,22 +85,23 @@ def _parse(found: Mapping[str, Any], name: str, folder: pathlib.Path) -> Study:
     return Study(found.get("name", name), settings, sweep, found.get("tune", {}), folder)
 
 
-def _range(key: str, bounds: dict[str, Any]) -> list[Any]:
-    """Evenly spaced values: integers for a setting that counts, such as the width."""
-    spaced = np.geomspace if flag(bounds.get("log", False), "log") else np.linspace
-    ends, points = (bounds["from"], bounds["to"]), whole(bounds["points"], "points")
-    if not all(type(end) in (int, float) and math.isfinite(end) for end in ends):
-        raise ValueError(f"`from` and `to` must be finite numbers, not {ends}")
-    refuse_above(points, _MOST_POINTS, "points", "use fewer")
-    if key in COUNTS:
-        return [round(value) for value in spaced(*ends, points).tolist()]
-    return [float(f"{value:.6g}") for value in spaced(*ends, points)]
+def _spaced(key: str, bounds: Range) -> list[float]:
+    """Return a range's values: integers for a setting that counts, such as the width."""
+    refuse_above(bounds.points, _MOST_POINTS, "points", "use fewer")
+    spaced = (np.geomspace if bounds.log else np.linspace)(bounds.start, bounds.to, bounds.points)
+    return [round(value) if key in COUNTS else float(f"{value:.6g}") for value in spaced.tolist()]
 
 
-def _values(key: str, values: Any) -> list[Any]:
-    if isinstance(values, dict) and values.keys() - {"log"} == {"from", "to", "points"}:
+def _values(key: str, values: pydantic.JsonValue) -> list[Any]:
+    if isinstance(values, dict):
         try:
-            values = _range(key, values)
+            values = [*_spaced(key, Range.model_validate(values))]
+        except pydantic.ValidationError as errors:
+            name, why = errors.errors()[0]["loc"][0], errors.errors()[0]["msg"]
+            why = "it must be true or false" if name == "log" else why.lower()
+            raise ValueError(
+                f"In [sweep], {key} must be a list or {{from, to, points, log}}. `{name}`: {why}"
+            ) from None
         except ValueError as error:
             raise ValueError(f"In [sweep], {key} has a bad range: {error}") from None
     if not isinstance(values, list) or not values:

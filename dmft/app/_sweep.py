@@ -1,4 +1,4 @@
-"""Running a study, one point at a time, so that an interruption loses at most one."""
+"""Running a study, one point at a time, so that an interruption loses about a minute."""
 
 import dataclasses
 import os
@@ -15,9 +15,10 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from ..solvers._solution import Solution
-from ..solvers._solve import plan, solve
-from ..solvers._storage import write
+from ..results._solution import Solution
+from ..results._storage import write
+from ..solvers._segments import Monitor
+from ..solvers._solve import plan, solve_under
 from ._build import fingerprint
 from ._collect import collect
 from ._folder import Damaged, Folder
@@ -64,7 +65,7 @@ def run(
     shard: tuple[int, int] = (0, 1),
     progress: bool = True,
 ) -> xarray.Dataset:
-    """Solve every point of a study, and return them with an axis for each swept setting.
+    """Solve every point of a study.
 
     A point that fails is marked in `status`, and the rest go on.
 
@@ -74,6 +75,9 @@ def run(
         shard: (i, n) solves only the points whose number leaves i when divided by n, so that n
             processes can share one folder.
         progress: whether to report on standard error.
+
+    Returns:
+        An xarray Dataset with an axis for each swept setting.
     """
     parsed = read_study(study)
     if not 0 <= shard[0] < shard[1]:
@@ -120,7 +124,10 @@ def _solve_points(
             bar.update(task, description=name)
             job = build(study.at(points[number]))
             problem = job.network, job.tasks, job.training, job.solver
-            solution = solve(*problem, record=job.record, key=job.seed, throw=False)
+            monitor = Monitor(
+                not console.quiet, None if folder is None else folder.snapshots(number)
+            )
+            solution = solve_under(monitor, *problem, job.record, job.seed, throw=False)
             yield number, solution
             bar.advance(task)
             if not solution.status:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import xarray
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -91,7 +92,7 @@ def show_results(results: Any) -> None:
             print(printable(f"Point {row['point']}: {row['message']}"))
 
 
-def strict(value: Any) -> Any:
+def strict(value: object) -> Any:
     """Strict JSON has neither NaN nor infinity: they become null and "inf"."""
     if isinstance(value, dict):
         return {name: strict(part) for name, part in value.items()}
@@ -102,14 +103,14 @@ def strict(value: Any) -> Any:
     return value
 
 
-def as_json(results: Any) -> str:
+def as_json(results: xarray.Dataset) -> str:
     tasks = results["task_name"].values.tolist() if "task_name" in results else None
     found = dict(name=results.attrs["name"], tasks=tasks, points=rows_of(results, matrices=True))
     return json.dumps(strict(found), indent=1, allow_nan=False)
 
 
-def as_csv(results: Any) -> str:
-    def cell(value: Any) -> Any:
+def as_csv(results: xarray.Dataset) -> str:
+    def cell(value: object) -> Any:
         if not isinstance(value, str):
             return strict(value)
         text = printable(value)  # a spreadsheet would run these as formulas

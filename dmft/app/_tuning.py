@@ -6,8 +6,8 @@ from typing import Any
 
 from ..analysis._tune import Tuning
 from ..analysis._tune import tune as minimise
-from ..problem._arrays import real, scalar, unknown_name, whole
-from ..solvers._record import Record
+from ..problem._arrays import as_int, real, scalar, unknown_name
+from ..training._record import Record
 from ._collect import METRICS
 from ._schema import dotted
 from ._study import Source, read_study
@@ -23,6 +23,13 @@ def tune(study: Source, *, progress: bool = True) -> Tuning:
     """Minimise the objective in a study's [tune] table, from the study's own values.
 
     [sweep] plays no part. The result's `settings` is a dict by the settings' full names.
+
+    Args:
+        study: a study file, or a dict with the same tables.
+        progress: whether to show a bar on standard error.
+
+    Returns:
+        What `dmft.tune` returns.
     """
     import optax
 
@@ -51,7 +58,7 @@ def tune(study: Source, *, progress: bool = True) -> Tuning:
     solver: Any = job.solver
     if not solver._exact:
         solver = dataclasses.replace(solver, replicas=options.get("replicas", 2))
-    steps, optimizer = whole(options.get("steps", 40), "steps"), None
+    steps, optimizer = as_int(options.get("steps", 40), "steps"), None
     if "learning_rate" in options:
         rate = float(scalar(options["learning_rate"], "learning_rate"))
         optimizer = optax.adam(optax.cosine_decay_schedule(rate, steps))

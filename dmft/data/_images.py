@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..problem._arrays import flag, whole
+from ..problem._arrays import as_int, flag
 from ..problem._tasks import Task
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def read_images(
     gray: bool = False,
     background: str | None = None,
 ) -> Task:
-    """Each subfolder is a class, and holds its images at any depth. Pixels are scaled to [0, 1].
+    """Read a folder in which each subfolder is a class. Pixels are scaled to [0, 1].
 
     If there is a subfolder `train`, the classes are in that, and `test` and `val` beside it are the
     test and validation sets. Where `test` is missing or has no labels, as in TinyImagenet, `val` is
@@ -34,6 +34,7 @@ def read_images(
     `x` is [example, row, column, colour], or without the last axis where all images are gray.
 
     Args:
+        folder: its path. A class's images may lie at any depth.
         size: scale every image to this many pixels square. Without it they must be of one size.
         gray: whether to drop the colour.
         background: the colour that shows through transparent pixels, such as "white". By default
@@ -42,7 +43,7 @@ def read_images(
     Returns:
         A Task whose classes are the folders' names, sorted: by value if all are numbers.
     """
-    root, size = pathlib.Path(folder).expanduser(), size and whole(size, "size")
+    root, size = pathlib.Path(folder).expanduser(), size and as_int(size, "size")
     gray = flag(gray, "gray")
     if size and size > _LARGEST_SIZE:
         raise ValueError(f"`size` is {size:,}, and the limit is {_LARGEST_SIZE:,}")

@@ -6,18 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..problem._activations import Elementwise, as_activation
 from ..problem._arrays import (
+    Numbers,
     Scalar,
+    as_int,
+    concrete_or_none,
     contract,
     covariance,
-    known,
     precision,
     root,
     scalar,
-    whole,
 )
 from ..problem._tasks import Task
 
@@ -25,7 +26,7 @@ from ..problem._tasks import Task
 def _mixture(similarity: ArrayLike) -> tuple[Scalar, Scalar]:
     """ρ and √(1 − ρ²). ρ is held a few roundings inside ±1, where the root has no derivative."""
     rho = scalar(similarity, "similarity", minimum=-1.0)
-    seen = known(rho)
+    seen = concrete_or_none(rho)
     if seen is not None and seen > 1:
         raise ValueError(f"`similarity` must lie between -1 and 1, not {seen:g}")
     edge = 1 - max(8 * precision(), 1e-10)
@@ -43,16 +44,22 @@ def similar(
     target_norm: ArrayLike = 1.0,
     seed: int = 0,
 ) -> list[Task]:
-    """Two tasks with the same targets, where Kˣ is I within a task and `similarity` × I between.
+    """Make two tasks with the same targets, with Kˣ = I within each and `similarity` × I between.
 
     It is differentiable in `similarity`, also at ±1.
 
     Args:
+        similarity: ρ, the overlap of the two tasks' inputs.
+        examples: how many each task has.
         dimension: of the inputs; at least, and by default, twice `examples`.
         target_norm: the length of the vector of a task's targets, whose signs are random.
+        seed: fixes the random draws.
+
+    Returns:
+        The two Tasks.
     """
-    least = 2 * whole(examples, "examples")
-    dimension = least if dimension is None else whole(dimension, "dimension", minimum=least)
+    least = 2 * as_int(examples, "examples")
+    dimension = least if dimension is None else as_int(dimension, "dimension", minimum=least)
     (shared, own), rng = _mixture(similarity), np.random.default_rng(seed)
     rows = dimension**0.5 * np.linalg.qr(rng.normal(size=(dimension, least)))[0].T
     first, other = np.split(rows, 2)
@@ -72,18 +79,27 @@ def teacher_student(
     noise: ArrayLike = 0.0,
     seed: int = 0,
 ) -> list[Task]:
-    """Gaussian inputs, labelled in each task by its own teacher: y = Σ_k φ(w_k·x) / √hidden.
+    """Label Gaussian inputs by a teacher for each task: y = Σ_k φ(w_k·x) / √hidden.
 
     Args:
+        num_tasks: how many tasks there are.
+        examples: how many each task has.
+        test_examples: how many each task holds out.
+        dimension: the number of inputs.
         hidden: a teacher's units, whose weights w have length 1.
+        activation: the teachers' φ.
         similarity: the cosine between a unit's weights and the same unit's in the task before.
         noise: the standard deviation that is added to the training targets.
+        seed: fixes the random draws.
+
+    Returns:
+        A list of Tasks.
     """
     function, (shared, own) = as_activation(activation), _mixture(similarity)
-    shape = whole(hidden, "hidden"), whole(dimension, "dimension", minimum=2)
-    sizes = whole(examples, "examples"), whole(test_examples, "test_examples", minimum=0)
+    shape = as_int(hidden, "hidden"), as_int(dimension, "dimension", minimum=2)
+    sizes = as_int(examples, "examples"), as_int(test_examples, "test_examples", minimum=0)
     tasks, teacher = [], jnp.zeros(shape)
-    for number, rng in enumerate(np.random.default_rng(seed).spawn(whole(num_tasks, "num_tasks"))):
+    for number, rng in enumerate(np.random.default_rng(seed).spawn(as_int(num_tasks, "num_tasks"))):
         fresh = jnp.asarray(rng.normal(size=shape))
         fresh -= teacher * jnp.sum(fresh * teacher, axis=1, keepdims=True)
         fresh /= jnp.linalg.norm(fresh, axis=1, keepdims=True)
@@ -108,7 +124,7 @@ def _spectrum(gram: Array) -> tuple[Array, Array]:
 
 
 @_square_root.defjvp
-def _square_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _square_root_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     # Sylvester's equation, which unlike the derivative of `eigh` is fine at repeated eigenvalues.
     sizes, vectors = _spectrum(primals[0])
     inner = contract("ia,ij,jb->ab", vectors, tangents[0], vectors) / (sizes[:, None] + sizes)
@@ -116,21 +132,24 @@ def _square_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def from_gram(
-    gram: Any,
-    y: Any = None,
+    gram: Numbers,
+    y: Numbers | None = None,
     *,
-    labels: Any = None,
+    labels: Numbers | None = None,
     classes: int | Sequence[Hashable] | None = None,
     task: Sequence[Hashable] | None = None,
     test: Sequence[bool] | None = None,
 ) -> list[Task]:
-    """Tasks whose inputs have x xᵀ / D = `gram`, which is all that these networks see of them.
+    """Make tasks whose inputs have x xᵀ / D = `gram`, which is all that these networks see.
 
     Args:
         gram: Kˣ between all examples of all tasks, held-out ones too.
         y, labels, classes: for all those examples, as for `Task`.
         task: each example's task; tasks come in the order that they appear. By default one.
         test: whether each example is held out.
+
+    Returns:
+        A list of Tasks.
     """
     gram = covariance(gram, "gram")
     x = len(gram) ** 0.5 * _square_root(gram)

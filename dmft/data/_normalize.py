@@ -5,7 +5,7 @@ from typing import overload
 
 import jax.numpy as jnp
 
-from ..problem._arrays import divide, flag, known, root
+from ..problem._arrays import concrete_or_none, divide, flag, root
 from ..problem._checks import as_tasks
 from ..problem._tasks import Task
 from ._sequences import with_inputs
@@ -54,7 +54,7 @@ def normalize(
     else:
         squares = jnp.stack([jnp.sum(task.x**2) for task in fitted])
         size = root(squares.sum() / float(sum(task.x.size for task in fitted)))
-        if known(size) == 0:
+        if concrete_or_none(size) == 0:
             raise ValueError("The inputs are all 0, so they cannot be normalized")
         scaled = [with_inputs(task, lambda x: x / size) for task in tasks]
     return scaled[0] if isinstance(data, Task) else scaled

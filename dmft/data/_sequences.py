@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..problem._arrays import scalar, unknown_name, whole
+from ..problem._arrays import as_int, scalar, unknown_name
 from ..problem._tasks import Task, replaced
 
 Target = Literal["one_hot", "label"]
@@ -47,7 +47,7 @@ def subset(
     """A random draw of each class that is present, with the classes in order."""
     streams = dict(zip(("train", "test", "validation"), rng.spawn(3), strict=True))
     if test_per_class is not None and data.test is None:
-        data = _hold_out(data, whole(test_per_class, "test_per_class"), streams["test"])
+        data = _hold_out(data, as_int(test_per_class, "test_per_class"), streams["test"])
 
     def draw(part: Task, name: str) -> Task:
         own = name == "train" or test_per_class is None
@@ -57,7 +57,7 @@ def subset(
         classes, labels, chosen = _need_labels(part, f"`{argument}`"), np.asarray(part.labels), []
         for label in np.unique(labels):
             members = streams[name].permutation(np.flatnonzero(labels == label))
-            if len(members) < whole(count, argument) and (name == "train" or not own):
+            if len(members) < as_int(count, argument) and (name == "train" or not own):
                 raise ValueError(
                     f"`{argument}` is {count}, but class {classes[label]!r} has only "
                     f"{len(members)} {name} examples"
@@ -114,13 +114,19 @@ def permuted(
     target: Target = "one_hot",
     seed: int = 0,
 ) -> list[Task]:
-    """The same examples in every task, each task after the first with its own shuffle of pixels.
+    """Repeat the same examples in every task, each after the first with its own shuffle of pixels.
 
     Args:
+        data: the data set, such as `dmft.data.load` gives.
+        num_tasks: how many tasks there are.
         per_class: training examples of each class, drawn at random. By default all.
         test_per_class: the same for held-out examples. By default up to `per_class`.
         similarity: the fraction of pixels left in place. The central square is shuffled first.
         target: "one_hot", or "label" for the class itself as one real output.
+        seed: fixes the random draws.
+
+    Returns:
+        A list of Tasks.
     """
     if not isinstance(data, Task):
         raise TypeError(f"`data` must be a Task, such as dmft.data.load('digits'), not {data!r}")
@@ -141,7 +147,7 @@ def permuted(
         # Channels move with their pixel.
         return with_inputs(first, lambda x: x.reshape(shape)[:, :, source].reshape(x.shape))
 
-    return [first] + [shuffled() for _ in range(whole(num_tasks, "num_tasks") - 1)]
+    return [first] + [shuffled() for _ in range(as_int(num_tasks, "num_tasks") - 1)]
 
 
 def split(
@@ -154,9 +160,10 @@ def split(
     scenario: Literal["class", "task", "domain"] = "class",
     seed: int = 0,
 ) -> list[Task]:
-    """One task for each group of classes.
+    """Make one task for each group of classes.
 
     Args:
+        data: the data set, such as `dmft.data.load` gives.
         num_tasks: cut the classes that have examples, in order, into so many groups. By default
             into pairs. If most classes have none, those get no output either.
         classes: the groups themselves, in place of `num_tasks`.
@@ -165,6 +172,10 @@ def split(
             "class": one output for each class, and always all of them.
             "task": one for each class, but only the task's own, which are its head.
             "domain": all tasks share one head, with an output for each place in a group.
+        seed: fixes the random draws.
+
+    Returns:
+        A list of Tasks.
     """
     names = _need_labels(data, "`split`")
     if scenario not in ("class", "task", "domain"):
@@ -174,7 +185,7 @@ def split(
         if 2 * len(used) < len(names):  # such as labels 10 to 13, whose classes begin at 0
             data, used = _only_classes(data, used), np.arange(len(used))
             names = _need_labels(data, "`split`")
-        count = max(1, len(used) // 2) if num_tasks is None else whole(num_tasks, "num_tasks")
+        count = max(1, len(used) // 2) if num_tasks is None else as_int(num_tasks, "num_tasks")
         if count > len(used):
             raise ValueError(f"`num_tasks` is {count}, but there are only {len(used)} classes")
         groups = np.array_split(used, count)
@@ -220,10 +231,17 @@ def rotated(
     target: Target = "one_hot",
     seed: int = 0,
 ) -> list[Task]:
-    """The same images in every task, turned anticlockwise by `angle` degrees more in each.
+    """Repeat the same images in every task, turned further in each.
 
     Args:
+        data: the data set, such as `dmft.data.load` gives.
+        num_tasks: how many tasks there are.
+        angle: how many degrees anticlockwise each task is from the one before.
         per_class, test_per_class, target: as for `permuted`.
+        seed: fixes the random draws.
+
+    Returns:
+        A list of Tasks.
     """
     from scipy.ndimage import rotate
 
@@ -238,4 +256,4 @@ def rotated(
         return with_inputs(first, lambda x: jnp.asarray(rotate(np.asarray(x), degrees, **options)))
 
     step = float(scalar(angle, "angle", minimum=None))
-    return [turned(number * step) for number in range(whole(num_tasks, "num_tasks"))]
+    return [turned(number * step) for number in range(as_int(num_tasks, "num_tasks"))]

@@ -80,7 +80,7 @@ _SETS: dict[str, Callable[[], tuple[Part, Part]]] = {
 
 
 def load(name: str, *, normalize: bool = False) -> Task:
-    """A named data set, as a Task with labels and a test set. Pixels are scaled to [0, 1].
+    """Load a named data set. Pixels are scaled to [0, 1].
 
     - "digits": 8 × 8 images, 1,437 for training and 360 for testing. It needs no download.
     - "mnist" and "fashion_mnist": 28 × 28 images, 60,000 and 10,000.
@@ -89,7 +89,11 @@ def load(name: str, *, normalize: bool = False) -> Task:
     Files are kept in the folder that `DMFT_DATA` names, or else in the user's cache.
 
     Args:
+        name: one of those above.
         normalize: whether to pass the data through `dmft.data.normalize`.
+
+    Returns:
+        A Task with labels and a test set.
     """
     readers = {known.replace("_", ""): reader for known, reader in _SETS.items()}
     reader = readers.get(str(name).lower().replace("-", "").replace("_", ""))

@@ -14,13 +14,14 @@ Field = Float[Array, "example sample"]
 Backward = Float[Array, "*output example sample"]
 
 
-class Layer(eqx.Module):
-    """One layer's neurons on a batch: h, φ(h), φ′(h) and q = (φ(h) − φ(h₀)) / γ."""
+class Activations(eqx.Module):
+    """One layer's neurons on a batch: h, φ(h), φ′(h), q = (φ(h) − φ(h₀)) / γ, and its branch."""
 
     preactivation: Field
     features: Field
     slope: Field
     change: Field
+    branch: Field
 
 
 class InputCoupling(eqx.Module):
@@ -50,20 +51,22 @@ class Coupling(eqx.Module):
         """W₀ φ₀."""
 
     @abc.abstractmethod
-    def forward(self, learned: Array, below: Layer) -> Field:
+    def forward(self, learned: Array, below: Activations) -> Field:
         """W₀ q + M φ."""
 
     @abc.abstractmethod
-    def backward(self, learned: Array, gradient: Backward, below: Layer, richness: Scalar) -> Array:
+    def backward(
+        self, learned: Array, gradient: Backward, below: Activations, richness: Scalar
+    ) -> Array:
         """(W₀ + γ M)ᵀ g."""
 
     @abc.abstractmethod
-    def increment(self, gradient: Field, below: Layer) -> Array:
+    def increment(self, gradient: Field, below: Activations) -> Array:
         """dM/dt = Σ_ν g_ν Δ_ν φ_νᵀ / S, given g Δ."""
 
     @abc.abstractmethod
     def shrunk(self, retained: Scalar) -> "Coupling":
-        """With α W₀ for W₀."""
+        """Return the coupling whose initial weights have decayed to the share `retained`."""
 
 
 class Matrix(eqx.Module):
@@ -114,11 +117,13 @@ class SampledCoupling(Coupling):
     def initial(self, features: Field) -> Field:
         return self.scale * self.init * self.matrix.apply(features)
 
-    def forward(self, learned: Float[Array, "rank sample"], below: Layer) -> Field:
+    def forward(self, learned: Float[Array, "rank sample"], below: Activations) -> Field:
         grown = contract("ir,rs->is", self._coordinates(below.features), learned)
         return self.initial(below.change) + self.scale * grown
 
-    def backward(self, learned: Array, gradient: Backward, below: Layer, richness: Scalar) -> Array:
+    def backward(
+        self, learned: Array, gradient: Backward, below: Activations, richness: Scalar
+    ) -> Array:
         samples = gradient.shape[-1]
         grown = contract("...s,rs->...r", gradient, learned) / samples
         if self.basis is None:
@@ -127,7 +132,7 @@ class SampledCoupling(Coupling):
             grown = contract("...r,rs->...s", grown, self.basis.vectors)
         return self.scale * (self.init * self.matrix.transpose(gradient) + richness * grown)
 
-    def increment(self, gradient: Field, below: Layer) -> Float[Array, "rank sample"]:
+    def increment(self, gradient: Field, below: Activations) -> Float[Array, "rank sample"]:
         return contract("ir,is->rs", self.scale * self._coordinates(below.features), gradient)
 
     def shrunk(self, retained: Scalar) -> Coupling:
@@ -154,13 +159,15 @@ class KernelMemory(Coupling):
     def initial(self, features: Field) -> Field:
         return self.initial_field
 
-    def forward(self, learned: Array, below: Layer) -> Field:
+    def forward(self, learned: Array, below: Activations) -> Field:
         return self.forward_field
 
-    def backward(self, learned: Array, gradient: Backward, below: Layer, richness: Scalar) -> Array:
+    def backward(
+        self, learned: Array, gradient: Backward, below: Activations, richness: Scalar
+    ) -> Array:
         return self.backward_field + self.equal_time[..., None] * below.features
 
-    def increment(self, gradient: Field, below: Layer) -> Array:
+    def increment(self, gradient: Field, below: Activations) -> Array:
         return jnp.zeros((0, gradient.shape[-1]))
 
     def shrunk(self, retained: Scalar) -> Coupling:

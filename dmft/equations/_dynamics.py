@@ -4,18 +4,19 @@ Each quantity is carried as its initial value plus γ times a change, and the eq
 changes. They are then regular at γ = 0, where h − h₀ would be lost to rounding.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import equinox as eqx
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
-from ..problem._arrays import contract
+from ..problem._arrays import Scalar, contract, divide
+from ..problem._losses import Outputs
 from ..problem._networks import Network, hidden_scales
-from ._couplings import Backward, Coupling, Field, InputCoupling, Layer
-from ._loops import zeros
-
-Outputs = Float[Array, "example output"]
+from ..rules._units import UnitCoordinates
+from ._couplings import Activations, Backward, Coupling, Field, InputCoupling
 
 
 class Parameters(eqx.Module):
@@ -42,7 +43,25 @@ class Parameters(eqx.Module):
         )
 
 
-class Wiring(eqx.Module):
+class LimitUnits(UnitCoordinates):
+    """Learned matrices between hidden layers have entries of order 1/√samples, and c is σc û."""
+
+    output_bias_scale: Scalar
+
+    def to_unit(self, own: Parameters) -> Parameters:
+        return _rescaled(own, 0.5, divide(jnp.ones(()), self.output_bias_scale))
+
+    def from_unit(self, unit: Parameters) -> Parameters:
+        return _rescaled(unit, -0.5, self.output_bias_scale)
+
+
+def _rescaled(parameters: Parameters, power: float, bias_factor: Scalar) -> Parameters:
+    hidden = tuple(matrix * matrix.shape[-1] ** power for matrix in parameters.hidden)
+    output_bias = bias_factor * parameters.output_bias
+    return dataclasses.replace(parameters, hidden=hidden, output_bias=output_bias)
+
+
+class InitialNetwork(eqx.Module):
     """An untrained population on one batch: its couplings, each layer's h₀, and the readout z₀."""
 
     network: Network
@@ -51,54 +70,64 @@ class Wiring(eqx.Module):
     initial: tuple[Field, ...]
     readout: Float[Array, "output sample"]
     biases: tuple[Float[Array, " sample"], ...] = ()
+    branches: tuple[Field, ...] = ()  # of each layer after the first
 
-    def shrunk(self, retained: Float[Array, " layer"]) -> "Wiring":
-        """The population whose weights are α θ₀. In the limit its outputs are still 0."""
+    def shrunk(self, retained: Float[Array, " layer"]) -> "InitialNetwork":
+        """Return the network whose weights have decayed to α θ₀. Its outputs are still 0."""
         hidden = tuple(c.shrunk(retained[1 + layer]) for layer, c in enumerate(self.hidden))
         biases = tuple(retained[1 + layer] * bias for layer, bias in enumerate(self.biases))
-        initial = initial_fields(self.network, retained[0] * self.initial[0], hidden, biases)
-        return Wiring(
-            self.network, self.input, hidden, initial, retained[-1] * self.readout, biases
-        )
+        first, readout = retained[0] * self.initial[0], retained[-1] * self.readout
+        return untrained_network(self.network, self.input, hidden, first, readout, biases)
 
 
-def initial_fields(
-    network: Network, first: Field, hidden: Sequence[Coupling], biases: Sequence[Array]
-) -> tuple[Field, ...]:
-    """h₀^{l+1} = W₀ φ(h₀^l) + σb b₀, added to h₀^l through a skip."""
-    fields = [first]
+def untrained_network(
+    network: Network,
+    input: InputCoupling,
+    hidden: tuple[Coupling, ...],
+    first: Field,
+    readout: Float[Array, "output sample"],
+    biases: tuple[Float[Array, " sample"], ...],
+) -> InitialNetwork:
+    """Pass the `first` layer's h₀ up through the others, whose branches are W₀ φ(h₀) + σb b₀."""
+    fields, branches = [first], []
     for coupling, bias in zip(hidden, biases, strict=True):
         branch = coupling.initial(network.activation(fields[-1])) + hidden_scales(network)[1] * bias
-        fields.append(fields[-1] + branch if network.skip else branch)
-    return tuple(fields)
+        fields.append(network._hidden_layer.forward(fields[-1], branch))
+        branches.append(branch)
+    return InitialNetwork(network, input, hidden, tuple(fields), readout, biases, tuple(branches))
 
 
 class Neurons(eqx.Module):
     """A population at one moment, on one batch, after the forward pass."""
 
-    wiring: Wiring
+    initial_network: InitialNetwork
     parameters: Parameters
-    layers: tuple[Layer, ...]
+    layers: tuple[Activations, ...]
+
+    @property
+    def wiring(self) -> InitialNetwork:
+        """Another name for `initial_network`."""
+        return self.initial_network
 
     @property
     def network(self) -> Network:
-        return self.wiring.network
+        return self.initial_network.network
 
     @property
     def readout(self) -> Float[Array, "output sample"]:
         """z = z₀ + γ e."""
-        return self.wiring.readout + self.network.richness * self.parameters.readout
+        return self.initial_network.readout + self.network.richness * self.parameters.readout
 
-    def rewired(self, wiring: Wiring) -> "Neurons":
+    def with_initial_network(self, initial_network: InitialNetwork) -> "Neurons":
         retained = self.parameters.retained
-        wiring = wiring if retained is None else wiring.shrunk(retained)
-        return Neurons(wiring, self.parameters, self.layers)
+        initial_network = initial_network if retained is None else initial_network.shrunk(retained)
+        return Neurons(initial_network, self.parameters, self.layers)
 
     def outputs(self) -> Outputs:
         """f = (E[z φ] − E[z₀ φ₀]) / γ + c = E[e φ + z₀ q] + c."""
         top = self.layers[-1]
         total = contract("is,cs->ic", top.features, self.parameters.readout)
-        total += contract("is,cs->ic", top.change, self.wiring.readout)
+        total += contract("is,cs->ic", top.change, self.initial_network.readout)
         return total / top.features.shape[-1] + self.parameters.output_bias
 
     def gradients(self, signal: Outputs | None = None) -> tuple[Backward, ...]:
@@ -108,55 +137,57 @@ class Neurons(eqx.Module):
         """
         if signal is None:
             top = self.readout[:, None, :]
-        elif (
-            signal.shape[1] == 1
-        ):  # a product fuses with its neighbours, and a contraction does not
+        elif signal.shape[1] == 1:  # a product fuses with its neighbours, unlike a contraction
             top = signal * self.readout
         else:
             top = contract("ic,cs->is", signal, self.readout)
-        gradients = [self.layers[-1].slope * top]
-        steps = zip(self.wiring.hidden, self.parameters.hidden, self.layers[:-1], strict=True)
-        for coupling, learned, layer in reversed(list(steps)):
-            above = gradients[0]
-            branch = layer.slope * coupling.backward(learned, above, layer, self.network.richness)
-            gradients.insert(0, above + branch if self.network.skip else branch)
-        return tuple(gradients)
+        network, couplings = self.network, self.initial_network.hidden
+        at_field, gradients = self.layers[-1].slope * top, list[Backward]()
+        steps = zip(couplings, self.parameters.hidden, self.layers, self.layers[1:], strict=False)
+        for coupling, learned, below, above in reversed(list(steps)):
+            direct, at_branch = network._hidden_layer._backward(
+                below.preactivation, above.branch, at_field
+            )
+            back = coupling.backward(learned, at_branch, below, network.richness)
+            at_field = direct + below.slope * back
+            gradients.insert(0, at_branch)
+        return at_field, *gradients
 
 
-def forward(wiring: Wiring, parameters: Parameters) -> Neurons:
-    """h^l = h₀^l + γ d^l, with d^{l+1} = W₀ q^l + M φ^l + σb b, added to d^l through a skip."""
-    network = wiring.network
+def forward(initial_network: InitialNetwork, parameters: Parameters) -> Neurons:
+    """h^l = h₀^l + γ d^l, where a branch moves by W₀ q + M φ + σb b, in units of γ."""
+    network = initial_network.network
     if parameters.retained is not None:
-        wiring = wiring.shrunk(parameters.retained)
+        initial_network = initial_network.shrunk(parameters.retained)
     activation, richness = network.activation, network.richness
 
-    def activate(initial: Field, shift: Field) -> Layer:
+    def activate(initial: Field, shift: Field, branch: Field) -> Activations:
         h = initial + richness * shift
         change = activation.change(initial, shift, richness)
-        return Layer(h, activation(h), activation.slope(h), change)
+        return Activations(h, activation(h), activation.slope(h), change, branch)
 
-    shift = wiring.input.forward(parameters.input)
-    layers = [activate(wiring.initial[0], shift)]
-    steps = zip(
-        wiring.hidden, parameters.hidden, parameters.biases, wiring.initial[1:], strict=True
-    )
-    for coupling, learned, bias, initial in steps:
-        branch = coupling.forward(learned, layers[-1]) + hidden_scales(network)[1] * bias
-        shift = shift + branch if network.skip else branch
-        layers.append(activate(initial, shift))
-    return Neurons(wiring, parameters, tuple(layers))
+    shift = initial_network.input.forward(parameters.input)
+    fields, branches = initial_network.initial, initial_network.branches
+    layers = [activate(fields[0], shift, fields[0] + richness * shift)]
+    for number, coupling in enumerate(initial_network.hidden):
+        moved = coupling.forward(parameters.hidden[number], layers[-1])
+        moved += hidden_scales(network)[1] * parameters.biases[number]
+        initial = fields[number], branches[number]
+        shift = network._hidden_layer._shift(initial, (shift, moved), richness)
+        layers.append(activate(fields[number + 1], shift, branches[number] + richness * moved))
+    return Neurons(initial_network, parameters, tuple(layers))
 
 
 def velocity(neurons: Neurons, signal: Outputs, gradients: Sequence[Field]) -> Parameters:
     """Every weight moves along Σ_ν Δ_ν (g_ν above it) (φ_ν below it); `gradients` holds g Δ."""
-    wiring, layers = neurons.wiring, neurons.layers
-    above = list(zip(wiring.hidden, gradients[1:], layers[:-1], strict=True))
-    bias_scale = jnp.full(len(signal), hidden_scales(wiring.network)[1])
+    initial_network, layers = neurons.initial_network, neurons.layers
+    above = list(zip(initial_network.hidden, gradients[1:], layers[:-1], strict=True))
+    bias_scale = jnp.full(len(signal), hidden_scales(initial_network.network)[1])
     return Parameters(
-        input=wiring.input.increment(gradients[0]),
+        input=initial_network.input.increment(gradients[0]),
         hidden=tuple(coupling.increment(g, below) for coupling, g, below in above),
         biases=tuple(contract("i,is->s", bias_scale, g) for g in gradients[1:]),
         readout=contract("ic,is->cs", signal, layers[-1].features),
-        output_bias=wiring.network.output_bias_scale**2 * signal.sum(axis=0),
-        retained=zeros(neurons.parameters.retained),
+        output_bias=initial_network.network.output_bias_scale**2 * signal.sum(axis=0),
+        retained=optax.tree.zeros_like(neurons.parameters.retained),
     )

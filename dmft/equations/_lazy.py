@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..problem._arrays import frozen, real
+from ..problem._arrays import Numbers, frozen, real
 from ..problem._checks import as_tasks
 from ..problem._networks import MLP, Network, fully_connected, hidden_scales
 from ..problem._tasks import Task
@@ -20,15 +20,23 @@ class LazyKernels(NamedTuple):
     ntk: Float[Array, "row column"]
 
 
-def lazy_kernels(network: MLP, x: Any, other: Any = None) -> LazyKernels:
-    """The last layer's feature kernel (`nngp`) and the neural tangent kernel, before training.
+def lazy_kernels(
+    network: MLP,
+    x: Numbers | Task | Sequence[Task],
+    other: Numbers | Task | Sequence[Task] | None = None,
+) -> LazyKernels:
+    """Compute the last layer's feature kernel and the neural tangent kernel, before training.
 
     They are closed forms for relu, leaky_relu, linear, erf and gelu, and quadratures otherwise.
     Neither depends on the richness.
 
     Args:
+        network: the network.
         x: inputs [example, ...], or a Task or a list of them for their training examples.
         other: the inputs of the columns, in the same forms. By default `x`.
+
+    Returns:
+        The pair (`nngp`, `ntk`), each [row, column].
     """
     fully_connected(network, "`lazy_kernels`")
     left = _rows(x, "x")

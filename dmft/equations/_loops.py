@@ -6,18 +6,10 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, Int, PyTree
 
 Carry = TypeVar("Carry")
 Tree = TypeVar("Tree")
-
-
-def moved(position: Tree, velocity: Tree, rate: ArrayLike) -> Tree:
-    return jax.tree.map(lambda x, v: x + rate * v, position, velocity)
-
-
-def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
 def zeros(shapes: Tree, lead: tuple[int, ...] = ()) -> Tree:
@@ -37,7 +29,7 @@ def repeat(
 
 
 def lean_scan(
-    body: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, items: Any, group: int = 0
+    body: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry, items: PyTree, group: int = 0
 ) -> tuple[Carry, Any]:
     """`lax.scan` whose reverse mode keeps one carry for each `group` of items (by default √n).
 

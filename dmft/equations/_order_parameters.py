@@ -1,19 +1,18 @@
 """The unknowns of the saddle point, and the stretch of training on which they are defined."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..problem._arrays import Scalar
+from ..problem._losses import Outputs
 from ..problem._problem import Batch
-from ..problem._protocol import Pace
-from ._descent import Inertia, at_rest, descend
-from ._dynamics import Parameters, Wiring
+from ..problem._protocol import StepInfo
+from ..rules._optimizer import Optimizer, OptState
+from ._dynamics import InitialNetwork, Parameters
 
-TwoTime = Float[Array, "time example time example"]
+TwoTimeKernel = Float[Array, "time example time example"]
 
 
 class TwoTimeKernels(eqx.Module):
@@ -36,7 +35,7 @@ class TwoTimeKernels(eqx.Module):
     def initial_times(self) -> int:
         return len(self.moments) - len(self.gradient_kernel)
 
-    def feature_kernel(self, richness: Scalar) -> TwoTime:
+    def feature_kernel(self, richness: Scalar) -> TwoTimeKernel:
         """Φ^l = E[φ φᵀ]."""
         first = self.initial_times
         rows = self.moments[:first] + richness * self.moments[first:]
@@ -66,16 +65,17 @@ class Noise(eqx.Module):
 class Window(eqx.Module):
     """Some steps of training, and one draw of the neurons that go through them.
 
-    `wiring` and `start` are the first layer and the readout as the window opens. Hidden couplings
-    come from the order parameters and `noise`. Steps past `length` are left out.
+    `initial_network` and `start` are the first layer and the readout as the window opens. Hidden
+    couplings come from the order parameters and `noise`. Steps past `length` are left out.
     """
 
-    wiring: Wiring
+    initial_network: InitialNetwork
     start: Parameters
-    inertia: Inertia
+    optimizer: Optimizer
+    optimizer_state: OptState
     batch: Batch
     weights: Float[Array, "time example"]
-    paces: Pace
+    infos: StepInfo
     length: Int[Array, ""]
     scale: Scalar  # of the targets, to which residuals are relative
     x: Float[Array, "example input"]
@@ -84,15 +84,20 @@ class Window(eqx.Module):
 
     @property
     def rates(self) -> Float[Array, " time"]:
-        return self.paces.rate
+        return self.infos.rate
 
-    def pace_at(self, time: Array) -> Pace:
-        return jax.tree.map(lambda values: values[time], self.paces)
+    def info_at(self, time: Array) -> StepInfo:
+        return jax.tree.map(lambda values: values[time], self.infos)
 
-    def step(self, carry: tuple[Any, Inertia], force: Any, outputs: Array, time: Array) -> Any:
-        """Move a position and its inertia, at a time when the network gives `outputs`."""
-        loss = self.batch_at(time).objective(outputs)
-        return descend(carry[0], carry[1], force, loss, self.pace_at(time))
+    def step(
+        self, carry: tuple[PyTree, OptState], velocity: PyTree, outputs: Outputs, time: Array
+    ) -> tuple[PyTree, OptState]:
+        """Move some parameters and their optimiser's state, while the network gives `outputs`."""
+        gradient, loss = (
+            jax.tree.map(jnp.negative, velocity),
+            self.batch_at(time).objective(outputs),
+        )
+        return self.optimizer.step(*carry, gradient, loss, self.info_at(time))
 
     @property
     def inside(self) -> Array:
@@ -100,7 +105,3 @@ class Window(eqx.Module):
 
     def batch_at(self, time: Array) -> Batch:
         return eqx.tree_at(lambda batch: batch.weights, self.batch, self.weights[time])
-
-    def at_rest(self, position: Any) -> Inertia:
-        watch = self.inertia.watch
-        return at_rest(position, self.paces.terms, 0 if watch is None else len(watch.taken))

@@ -1,31 +1,40 @@
 """The saddle-point equations, as a map from order parameters to new ones."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from ..problem._arrays import Scalar, contract
+from ..problem._losses import Outputs
 from ..problem._problem import Batch
+from ..rules._optimizer import OptState
 from . import _dynamics, _two_time
-from ._couplings import Backward, Field, KernelMemory, Layer
-from ._dynamics import Neurons, Outputs, Parameters, forward, initial_fields
+from ._couplings import Activations, Backward, Field, KernelMemory
+from ._dynamics import Neurons, Parameters, forward, untrained_network
 from ._loops import lean_scan, repeat, zeros
 from ._order_parameters import OrderParameters, Window
-from ._two_time import History, Medium, response, second_moment
+from ._two_time import EffectiveFields, History, response, second_moment
+
+NO_VELOCITY_ON_KERNELS = (
+    "At depth, FixedPoint holds the weights between hidden layers only as kernels, so it cannot "
+    "apply a new `velocity` to them: use Causal"
+)
+Carried = tuple[Parameters, OptState]
 
 
 class Paths(eqx.Module):
     """Every neuron's path through a window. Each array has a leading time axis."""
 
     outputs: Float[Array, "time example output"]
-    layers: tuple[Layer, ...]
+    layers: tuple[Activations, ...]
     gradients: tuple[Backward, ...]
-    reflexes: tuple[Backward, ...]  # the equal-time part of each gradient's reaction to a probe
+    equal_time_responses: tuple[
+        Backward, ...
+    ]  # the equal-time part of each gradient's reaction to a probe
 
 
 class SaddlePoint(eqx.Module):
@@ -41,7 +50,7 @@ class SaddlePoint(eqx.Module):
     At depth, layers also meet through the two-time kernels Φ and G and the responses A and B.
 
     To add a term, subclass this, override `signal` or `velocity`, and pass an instance to
-    `FixedPoint(equations=)` or `Causal(equations=)`. `FixedPoint.prepare` gives what is needed to
+    any solver's `equations=` but `Exact`'s. `FixedPoint.prepare` gives what is needed to
     call the equations directly.
     """
 
@@ -60,35 +69,29 @@ class SaddlePoint(eqx.Module):
         return getattr(type(self), name) is not getattr(SaddlePoint, name)
 
     def _signal(self, batch: Batch, outputs: Outputs) -> Outputs:
-        """`signal`, which is 0 at weight 0: solvers pad a batch with different idle examples."""
-        signal = self.signal(batch, outputs)
-        if not self._overrides("signal"):
-            return signal
-        # Subtracted, and not masked, so that a weight of 0 keeps its derivative.
-        fixed = dataclasses.replace(batch, weights=jax.lax.stop_gradient(batch.weights))
-        return signal - jnp.where(batch.weights[:, None] == 0, self.signal(fixed, outputs), 0)
+        if self._overrides("signal"):
+            return batch._without_idle(self.signal, outputs)
+        return self.signal(batch, outputs)
 
-    def _check_two_time(self, depth: int) -> None:
-        if depth > 1 and self._overrides("velocity"):
-            raise ValueError(
-                "At depth, FixedPoint holds the weights between hidden layers only as kernels, so "
-                "it cannot apply a new `velocity` to them: use Causal"
-            )
+    def _gradient(self, neurons: Neurons, signal: Outputs) -> Parameters:
+        return jax.tree.map(jnp.negative, self.velocity(neurons, signal, neurons.gradients(signal)))
 
     def __call__(self, order: OrderParameters, window: Window) -> OrderParameters:
         """Run the neurons under `order`, and average them into new order parameters."""
         if window.noise:
             return self._average(order, window)[0]
-        signals = self._signals(order.outputs, window)
 
-        def step(carry: tuple[Any, Array], time: Array) -> tuple[Any, Array]:
-            state, outputs = carry
-            neurons = forward(window.wiring, state[0])
-            velocity = self.velocity(neurons, signals[time], neurons.gradients(signals[time]))
-            outputs = outputs.at[time].set(neurons.outputs())
-            return window.step(state, velocity, order.outputs[time], time), outputs
+        def step(carry: tuple[Carried, Array], time: Array) -> tuple[Carried, Array]:
+            (parameters, state), outputs = carry
+            info, neurons = window.info_at(time), forward(window.initial_network, parameters)
+            signal, loss = window.optimizer.signal(
+                state, window.batch_at(time), order.outputs[time], info, self._signal
+            )
+            gradient = self._gradient(neurons, signal)
+            moved = window.optimizer.step(parameters, state, gradient, loss, info)
+            return moved, outputs.at[time].set(neurons.outputs())
 
-        carry = (window.start, window.inertia), order.outputs
+        carry = (window.start, window.optimizer_state), order.outputs
         return OrderParameters(repeat(step, carry, window.length, len(window.rates))[1])
 
     def residual(self, order: OrderParameters, window: Window) -> Scalar:
@@ -105,7 +108,8 @@ class SaddlePoint(eqx.Module):
         The outputs then reflect this Δ at every layer, as the preconditioner assumes. Each run
         keeps only its own layer, and the compiler drops the rest.
         """
-        self._check_two_time(window.wiring.network.depth)
+        if window.noise and self._overrides("velocity"):
+            raise ValueError(NO_VELOCITY_ON_KERNELS)
         signals = self._signals(order.outputs, window)
         kernels, runs = list(order.kernels), []
         for layer in range(len(kernels) + 1):
@@ -114,19 +118,22 @@ class SaddlePoint(eqx.Module):
             )
             runs.append(paths)
             if layer > 0:
-                g, reflex = paths.gradients[layer], paths.reflexes[layer - 1]
+                g, equal_time = paths.gradients[layer], paths.equal_time_responses[layer - 1]
                 probe = window.noise[layer - 1].forward_probe
                 kernels[layer - 1] = dataclasses.replace(
                     kernels[layer - 1],
                     gradient_kernel=second_moment(g, g),
                     backward_response=response(
-                        to_u.gradients[layer] - reflex, probe, window.trained
+                        to_u.gradients[layer] - equal_time, probe, window.trained
                     ),
-                    equal_time_response=jnp.mean(reflex * probe[:, None], axis=-1),
+                    equal_time_response=jnp.mean(equal_time * probe[:, None], axis=-1),
                 )
             if layer < len(kernels):
                 below, probe = paths.layers[layer], window.noise[layer].backward_probe
-                first, richness = kernels[layer].initial_times, window.wiring.network.richness
+                first, richness = (
+                    kernels[layer].initial_times,
+                    window.initial_network.network.richness,
+                )
                 untrained = below.features[:first] - richness * below.change[:first]
                 stacked = jnp.concatenate([untrained, below.change])
                 kernels[layer] = dataclasses.replace(
@@ -143,40 +150,55 @@ class SaddlePoint(eqx.Module):
         self, order: OrderParameters, signals: Array, window: Window
     ) -> tuple[Paths, Paths, Paths]:
         """The neurons' paths, and how they react to random signs added to every u and every r."""
-        media = _two_time.media(order.kernels, order.outputs, signals, window)
+        effective_fields = _two_time.effective_fields(order.kernels, order.outputs, signals, window)
 
         def simulate(u: list[Array], r: list[Array]) -> Paths:
-            probed = [dataclasses.replace(m, u=a, r=b) for m, a, b in zip(media, u, r, strict=True)]
+            probed = [
+                dataclasses.replace(m, u=a, r=b)
+                for m, a, b in zip(effective_fields, u, r, strict=True)
+            ]
             return self._simulate(probed, order.outputs, signals, window)
 
         def along_u(r: list[Array]) -> tuple[Paths, Paths]:
             probes = [noise.forward_probe for noise in window.noise]
-            return jax.jvp(lambda u: simulate(u, r), ([m.u for m in media],), (probes,))
+            return jax.jvp(lambda u: simulate(u, r), ([m.u for m in effective_fields],), (probes,))
 
         probes = [noise.backward_probe for noise in window.noise]
-        paths, to_r, to_u = jax.jvp(along_u, ([m.r for m in media],), (probes,), has_aux=True)
+        paths, to_r, to_u = jax.jvp(
+            along_u, ([m.r for m in effective_fields],), (probes,), has_aux=True
+        )
         return paths, to_u, to_r
 
     def _simulate(
-        self, media: Sequence[Medium], outputs: Array, signals: Array, window: Window
+        self,
+        effective_fields: Sequence[EffectiveFields],
+        outputs: Array,
+        signals: Array,
+        window: Window,
     ) -> Paths:
         """Given the order parameters, a neuron's equations are explicit in time."""
-        network, first = window.wiring.network, window.wiring.initial[0]
+        network, first = window.initial_network.network, window.initial_network.initial[0]
 
-        def passes(couplings: tuple[KernelMemory, ...], parameters: Parameters) -> Any:
-            initial = initial_fields(network, first, couplings, window.wiring.biases)
-            wiring = dataclasses.replace(window.wiring, hidden=couplings, initial=initial)
-            neurons = forward(wiring, parameters)
+        def passes(
+            couplings: tuple[KernelMemory, ...], parameters: Parameters
+        ) -> tuple[tuple[Backward, ...], Neurons]:
+            outer = window.initial_network
+            untrained = untrained_network(
+                network, outer.input, couplings, first, outer.readout, outer.biases
+            )
+            neurons = forward(untrained, parameters)
             return neurons.gradients(), neurons
 
-        def step(carry: tuple[Any, list[History]], time: Array) -> tuple[Any, Paths]:
+        def step(carry: tuple[Carried, list[History]], time: Array) -> tuple[PyTree, Paths]:
             state, pasts = carry
-            couplings = tuple(m.at(time, past) for m, past in zip(media, pasts, strict=True))
+            couplings = tuple(
+                m.at(time, past) for m, past in zip(effective_fields, pasts, strict=True)
+            )
             probes = tuple(
                 eqx.tree_at(lambda c: c.initial_field, zeros(coupling), noise.forward_probe[time])
                 for coupling, noise in zip(couplings, window.noise, strict=True)
             )
-            gradients, reflexes, neurons = jax.jvp(
+            gradients, equal_time_responses, neurons = jax.jvp(
                 lambda couplings: passes(couplings, state[0]),
                 (couplings,),
                 (probes,),
@@ -188,11 +210,11 @@ class SaddlePoint(eqx.Module):
                 _two_time.remember(past, time, layer.features, g)
                 for past, layer, g in zip(pasts, neurons.layers, gradients[1:], strict=False)
             ]
-            paths = Paths(neurons.outputs(), neurons.layers, gradients, reflexes[1:])
+            paths = Paths(neurons.outputs(), neurons.layers, gradients, equal_time_responses[1:])
             return (window.step(state, velocity, outputs[time], time), pasts), paths
 
-        pasts = [zeros(History(m.u, m.r)) for m in media]
-        start = (window.start, window.inertia), pasts
+        pasts = [zeros(History(m.u, m.r)) for m in effective_fields]
+        start = (window.start, window.optimizer_state), pasts
         return lean_scan(step, start, jnp.arange(len(window.rates)))[1]
 
 
@@ -202,7 +224,7 @@ def distance(old: OrderParameters, new: OrderParameters, window: Window) -> Scal
     change = jnp.sqrt(jnp.mean((new.outputs - old.outputs) ** 2, axis=(1, 2))) / window.scale
     changes = [jnp.max(jnp.where(window.inside, change, 0))]
     for before, after in zip(old.kernels, new.kernels, strict=True):
-        changes += _two_time.changes(window.wiring.network, before, after)
+        changes += _two_time.changes(window.initial_network.network, before, after)
     return jnp.max(jnp.stack(changes))
 
 
@@ -211,7 +233,7 @@ def precondition(
     window: Window,
     outputs: Float[Array, "time example output"],
     signals: Float[Array, "time example output"],
-    ntk: Any,
+    ntk: Callable[[Array, Outputs], Outputs],
 ) -> Float[Array, "time example output"]:
     """Newton's step, with the NTK for a Jacobian. `signals` Δ_old gave the `outputs` f̂:
 
@@ -221,17 +243,14 @@ def precondition(
     """
 
     still = jnp.zeros_like(outputs[0])
-    watch, inertia = window.inertia.watch, window.at_rest(still)
-    if watch is not None:
-        inertia = dataclasses.replace(inertia, watch=dataclasses.replace(watch, position=still))
-    terms = dataclasses.replace(window.paces.terms, layer_rates=None)  # those are in the NTK
-    window = dataclasses.replace(window, paces=dataclasses.replace(window.paces, terms=terms))
+    optimizer, optimizer_state = window.optimizer.for_outputs(window.optimizer_state, still)
+    window = dataclasses.replace(window, optimizer=optimizer)
 
-    def step(carry: tuple[Array, Any], time: Array) -> tuple[Array, Any]:
+    def step(carry: tuple[Array, PyTree], time: Array) -> tuple[Array, PyTree]:
         outputs, correction = carry
         corrected = outputs[time] + correction[0]
         surprise = equations._signal(window.batch_at(time), corrected) - signals[time]
         correction = window.step(correction, ntk(time, surprise), corrected, time)
         return outputs.at[time].set(corrected), correction
 
-    return repeat(step, (outputs, (still, inertia)), window.length, len(window.rates))[0]
+    return repeat(step, (outputs, (still, optimizer_state)), window.length, len(window.rates))[0]

@@ -9,7 +9,6 @@ With i = (time, example), sums over earlier j, σ = σw × weight_init, and outp
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -18,6 +17,7 @@ from jaxtyping import Array, Float
 
 from ..problem._arrays import contract, divide, root
 from ..problem._networks import Network, hidden_scales
+from ..rules._optimizer import OptState
 from ._couplings import KernelMemory
 from ._order_parameters import Noise, TwoTimeKernels, Window
 
@@ -29,7 +29,7 @@ class History(eqx.Module):
     gradients: Float[Array, "time output example sample"]
 
 
-class Medium(eqx.Module):
+class EffectiveFields(eqx.Module):
     """All that the order parameters say to the neurons on either side of a coupling."""
 
     u: Float[Array, "time example sample"]  # from the untrained features
@@ -50,42 +50,46 @@ class Medium(eqx.Module):
         )
 
 
-class _Marks(eqx.Module):
+class _SignalWeights(eqx.Module):
     """For each layer, the weight of every time's signal in what it has learned, and then α."""
 
     values: Float[Array, "layer time+1"]
 
-    def by_layer(self, factors: Array) -> "_Marks":
-        return _Marks(factors[:, None] * self.values)
+    def by_layer(self, factors: Array) -> "_SignalWeights":
+        return _SignalWeights(factors[:, None] * self.values)
 
 
-def media(
+def effective_fields(
     order_kernels: Sequence[TwoTimeKernels], outputs: Array, signals: Array, window: Window
-) -> list[Medium]:
+) -> list[EffectiveFields]:
     """In plain descent a past signal keeps the weight η, and α is 1. In general both come from
     running the rule of descent on a unit force at each time."""
-    network, times = window.wiring.network, len(window.rates)
+    network, times = window.initial_network.network, len(window.rates)
     units = jnp.broadcast_to(jnp.eye(times + 1)[:, None], (times + 1, network.depth + 1, times + 1))
 
-    def step(carry: Any, time: Array) -> tuple[Any, Array]:
-        return window.step(carry, _Marks(units[time]), outputs[time], time), carry[0].values
+    def step(
+        carry: tuple[_SignalWeights, OptState], time: Array
+    ) -> tuple[tuple[_SignalWeights, OptState], Array]:
+        return window.step(carry, _SignalWeights(units[time]), outputs[time], time), carry[0].values
 
-    start = _Marks(units[-1])
-    marks = jax.lax.scan(step, (start, window.at_rest(start)), jnp.arange(times))[1]
+    start = _SignalWeights(units[-1])
+    weights = jax.lax.scan(step, (start, window.optimizer.init(start)), jnp.arange(times))[1]
     return [
-        _medium(network, kernels, noise, marks[:, layer, :-1], marks[:, layer, -1], signals)
+        _effective_fields(
+            network, kernels, noise, weights[:, layer, :-1], weights[:, layer, -1], signals
+        )
         for layer, (kernels, noise) in enumerate(zip(order_kernels, window.noise, strict=True), 1)
     ]
 
 
-def _medium(
+def _effective_fields(
     network: Network,
     kernels: TwoTimeKernels,
     noise: Noise,
     weights: Float[Array, "time then"],
     retained: Float[Array, " time"],
     signals: Float[Array, "then example output"],
-) -> Medium:
+) -> EffectiveFields:
     weight, richness = hidden_scales(network)[0], network.richness
     spread, first = weight * network.weight_init * retained, kernels.initial_times
     u = _correlate(kernels.moments, noise.forward)
@@ -94,7 +98,7 @@ def _medium(
     impulse = weight**2 * weights[:, :, None, None] * signals
     learned_forward = contract("sitj,stjc->sitcj", kernels.feature_kernel(richness), impulse)
     learned_backward = contract("scitdj,stjd->scitj", kernels.gradient_kernel, impulse)
-    return Medium(
+    return EffectiveFields(
         u=spread[:, None, None] * u[:first],
         r=spread[:, None, None, None] * r,
         u_change=spread[:, None, None] * u[first:],

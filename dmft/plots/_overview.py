@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..analysis._compare import Comparison
-from ..solvers._estimate import Estimate
-from ..solvers._solution import Solution
+from ..results._estimate import Estimate
+from ..results._solution import Solution
 from ._style import COLORS, panels, styled
 
 

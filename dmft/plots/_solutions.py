@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..solvers._solution import Solution
+from ..results._solution import Solution
 from ._style import color, literal, panels, reach, styled
 
 
@@ -24,7 +24,15 @@ def _band(solution: Solution, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 @styled
 def loss_curves(solution: Solution, *, title: str = "") -> Figure:
-    """Each task's loss over time, with the ends of the phases; and its test loss and accuracy."""
+    """Draw each task's loss over time, and its test loss and accuracy.
+
+    Args:
+        solution: what `solve` returned.
+        title: the figure's title.
+
+    Returns:
+        A matplotlib Figure.
+    """
     shown = {"loss": "training loss"}
     if solution.test_loss is not None:
         shown |= {"test_loss": "test loss", "test_accuracy": "test accuracy"}
@@ -45,7 +53,15 @@ def loss_curves(solution: Solution, *, title: str = "") -> Figure:
 
 @styled
 def accuracy_matrix(solution: Solution, *, title: str = "") -> Figure:
-    """Each task's accuracy after each phase: on the test sets, if there are any."""
+    """Draw each task's accuracy after each phase: on the test sets, if there are any.
+
+    Args:
+        solution: what `solve` returned.
+        title: the figure's title.
+
+    Returns:
+        A matplotlib Figure.
+    """
     name = "accuracy" if solution.test_accuracy is None else "test_accuracy"
     values, half = (100 * part[list(solution.phase_ends)] for part in _band(solution, name))
     phases, tasks = values.shape
@@ -88,7 +104,16 @@ def _noise(solution: Solution, replicas: np.ndarray) -> str:
 
 @styled
 def kernels(solution: Solution, *, layer: int = -1, title: str = "") -> Figure:
-    """Φ and G of one layer, and the NTK, between all examples. Lines part the tasks."""
+    """Draw Φ and G of one layer, and the NTK, between all examples. Lines part the tasks.
+
+    Args:
+        solution: what `solve` returned.
+        layer: the hidden layer's number, from 0; by default the last.
+        title: the figure's title.
+
+    Returns:
+        A matplotlib Figure.
+    """
     _need(solution.feature_kernel, "Kernels", "kernels=True")
     moments, own = _moments(solution), solution.replicas
     found = {"Φ": own.feature_kernel[:, :, layer]}
@@ -111,7 +136,16 @@ def kernels(solution: Solution, *, layer: int = -1, title: str = "") -> Figure:
 
 @styled
 def two_time(solution: Solution, *, example: int = 0, title: str = "") -> Figure:
-    """One example's Φ and G in each layer between any two steps, and the responses A and B."""
+    """Draw one example's Φ and G in each layer between any two steps, and the responses A and B.
+
+    Args:
+        solution: what `solve` returned.
+        example: its number, counted through all tasks.
+        title: the figure's title.
+
+    Returns:
+        A matplotlib Figure.
+    """
     _need(solution.two_time, "Two-time kernels", "two_time=True")
     found, e = solution.replicas.two_time, example
     stacks = {
@@ -139,7 +173,17 @@ def two_time(solution: Solution, *, example: int = 0, title: str = "") -> Figure
 
 @styled
 def distributions(solution: Solution, *, layer: int = -1, task: int = 0, title: str = "") -> Figure:
-    """The densities of h and g over neurons, on one task's examples, as training goes on."""
+    """Draw the densities of h and g over neurons, on one task's examples, as training goes on.
+
+    Args:
+        solution: what `solve` returned.
+        layer: the hidden layer's number, from 0; by default the last.
+        task: the task's number, from 0.
+        title: the figure's title.
+
+    Returns:
+        A matplotlib Figure.
+    """
     _need(solution.preactivations, "Samples", "samples=256")
     moments, own = _moments(solution), solution.replicas
     found = [samples for samples in (own.preactivations, own.gradients) if samples is not None]

@@ -9,6 +9,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import xarray
 from matplotlib.figure import Figure
 
 from ..problem._arrays import unknown_name
@@ -33,7 +34,7 @@ def _axes(results: Any) -> list[str]:
     return sorted(found, key=lambda a: (results.sizes[a] == 1, a != "richness", a == "width"))
 
 
-def numeric_axes(results: Any) -> list[str]:
+def numeric_axes(results: xarray.Dataset) -> list[str]:
     numeric = [a for a in _axes(results) if results[a].dtype.kind in "if" and results.sizes[a] > 1]
     return [axis for axis in numeric if axis != "width"]
 
@@ -58,13 +59,15 @@ def _metric(results: Any, name: str) -> tuple[Any, Any]:
     return values, values.copy(data=reach(stderr, count))
 
 
-def _named(axis: str, value: Any) -> str:
+def _named(axis: str, value: object) -> str:
     if axis == "width" and value == np.inf:
         return "infinite width"
     return literal(f"{axis} {value:g}" if isinstance(value, float) else f"{axis} {value}")
 
 
-def _lines(results: Any, along: Sequence[str]) -> Iterator[tuple[dict[str, int], str, Any]]:
+def _lines(
+    results: xarray.Dataset, along: Sequence[str]
+) -> Iterator[tuple[dict[str, int], str, Any]]:
     """A selection, a label and a colour for each combination of the other settings."""
     others = [axis for axis in _axes(results) if axis not in along]
     grid = list(itertools.product(*(range(results.sizes[axis]) for axis in others)))
@@ -77,7 +80,7 @@ def _lines(results: Any, along: Sequence[str]) -> Iterator[tuple[dict[str, int],
         yield chosen, label, "black" if label in ("infinite width", "") else shade
 
 
-def _order(results: Any, axis: str) -> np.ndarray:
+def _order(results: xarray.Dataset, axis: str) -> np.ndarray:
     values = results[axis].values
     return np.argsort(values) if values.dtype.kind in "if" else np.arange(len(values))
 
@@ -88,7 +91,7 @@ def _ticks(values: np.ndarray) -> list[str]:
     return [format(v, ".3g" if v < 1e3 else "g").replace("inf", "∞") for v in values]
 
 
-def _along(results: Any, along: str | None) -> str:
+def _along(results: xarray.Dataset, along: str | None) -> str:
     axes = _axes(results)
     if not axes:
         raise ValueError("This study sweeps nothing: draw its Solution with `plots.loss_curves`")
@@ -99,10 +102,19 @@ def _along(results: Any, along: str | None) -> str:
 
 @styled
 def sweep(
-    results: Any, *, metrics: Sequence[str] | None = None, along: str | None = None
+    results: xarray.Dataset, *, metrics: Sequence[str] | None = None, along: str | None = None
 ) -> Figure:
-    """Metrics against one setting, with a line for each of the others: forgetting against
-    richness by width, where those were swept."""
+    """Draw metrics against one setting, with a line for each of the others: forgetting against
+    richness by width, where those were swept.
+
+    Args:
+        results: a study's Dataset, from `dmft.studies.run` or `load`.
+        metrics: the names of its variables to draw.
+        along: the swept setting to follow. By default one is chosen.
+
+    Returns:
+        A matplotlib Figure.
+    """
     along = _along(results, along)
     metrics = metrics or [name for name in _LABELS if name in results and name != "learning_loss"]
     order = _order(results, along)
@@ -131,8 +143,16 @@ def sweep(
 
 
 @styled
-def front(results: Any, *, along: str | None = None) -> Figure:
-    """Plasticity against stability: how well tasks are learned, and how much is forgotten."""
+def front(results: xarray.Dataset, *, along: str | None = None) -> Figure:
+    """Draw plasticity against stability: how well tasks are learned, and how much is forgotten.
+
+    Args:
+        results: a study's Dataset, from `dmft.studies.run` or `load`.
+        along: the swept setting to follow. By default one is chosen.
+
+    Returns:
+        A matplotlib Figure.
+    """
     along = _along(results, along)
     order = _order(results, along)
     figure, ((axes,),) = panels(1, 1, results.attrs.get("name", ""), (5.6, 4.2))
@@ -158,9 +178,22 @@ def front(results: Any, *, along: str | None = None) -> Figure:
 
 @styled
 def phase_diagram(
-    results: Any, *, metric: str = "forgetting_loss", x: str | None = None, y: str | None = None
+    results: xarray.Dataset,
+    *,
+    metric: str = "forgetting_loss",
+    x: str | None = None,
+    y: str | None = None,
 ) -> Figure:
-    """A metric over two settings, beside its uncertainty. Any others are at their last value."""
+    """Draw a metric over two settings, beside its uncertainty. Others are at their last value.
+
+    Args:
+        results: a study's Dataset, from `dmft.studies.run` or `load`.
+        metric: the name of one of its variables.
+        x, y: the swept settings on the axes. By default they are chosen.
+
+    Returns:
+        A matplotlib Figure.
+    """
     free = [axis for axis in numeric_axes(results) if axis not in (x, y)]
     if len(free) < (x is None) + (y is None):
         raise ValueError("A phase diagram needs two swept numbers besides the width and the seeds")

@@ -7,6 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..problem._activations import Elementwise
+from ..problem._arrays import Numbers
 from ..theories import unlearning
 from ._style import color, literal, panels, reach, styled
 
@@ -27,7 +29,19 @@ def beside(
     title: str = "",
     axes: Axes | None = None,
 ) -> Figure:
-    """One field of a theory's result as lines, and of its `simulate` as points with 95% bars."""
+    """Draw a theory's result as lines, and its simulation as points with 95% bars.
+
+    Args:
+        theory: what a theory's function returned.
+        simulation: what its `simulate` returned.
+        quantity: the name of the field to draw.
+        labels: one for each line.
+        title: the figure's title.
+        axes: matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        A matplotlib Figure.
+    """
     figure, axes = _canvas(axes, title)
     found = getattr(simulation, quantity)
     lines, points, halves = (
@@ -50,14 +64,25 @@ def beside(
 
 @styled
 def phase_portrait(
-    student: Any,
-    teacher: Any,
+    student: Numbers | str | Elementwise,
+    teacher: Numbers | str | Elementwise,
     initial_scales: Sequence[float] = (1.0, 2.0, 4.0),
     *,
     title: str = "",
     axes: Axes | None = None,
 ) -> Figure:
-    """The flow of `theories.unlearning`, its critical manifold, and some trajectories."""
+    """Draw the flow of `theories.unlearning`, its critical manifold, and some trajectories.
+
+    Args:
+        student: the student's Hermite coefficients, or an activation.
+        teacher: the teacher's, in the same forms.
+        initial_scales: where the trajectories start.
+        title: the figure's title.
+        axes: matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        A matplotlib Figure.
+    """
     figure, axes = _canvas(axes, title)
     times, top = np.geomspace(1e-3, 1e3, 300), 1.6 * max(initial_scales)
     paths = [unlearning.trajectory(student, teacher, scale, times) for scale in initial_scales]

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import erf
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from ._arrays import Scalar, divide, precision, unknown_name
 
@@ -60,7 +59,7 @@ _change = eqx.filter_custom_jvp(_change_value)
 
 
 @_change.def_jvp
-def _change_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _change_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     # ∂q/∂d is just φ′(h), at a fraction of the cost of differentiating both branches.
     (shift, rest), (shift_dot, rest_dot) = primals, tangents
     activation, initial, richness = rest
@@ -89,7 +88,7 @@ _box_average = eqx.filter_custom_jvp(_box_value)
 
 
 @_box_average.def_jvp
-def _box_average_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _box_average_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     # A finite sum of kinks is still kinked, but the exact average has this exact slope.
     (h, box), (h_dot, box_dot) = primals, tangents
     slope = (box.function(h + box.reach) - box.function(h - box.reach)) / (2 * box.reach)
@@ -169,7 +168,7 @@ def _soft_ramp(overshoot: float, u: Array) -> Array:
 
 
 @_soft_ramp.defjvp
-def _soft_ramp_jvp(overshoot: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _soft_ramp_jvp(overshoot: float, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     (u,), (dot,) = primals, tangents
     return _soft_ramp(overshoot, u), dot * (_normal_cdf(u) + overshoot * u * _normal_pdf(u))
 

@@ -3,16 +3,19 @@
 import difflib
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+import numpy.typing
+from jaxtyping import Array, Float, PyTree
 
 from ._limits import LIMITS
 
 Scalar = Float[Array, ""]
+# What users may give for an array: numbers, nested lists, or an array of any library.
+Numbers: TypeAlias = np.typing.ArrayLike
 
 
 def contract(subscripts: str, *operands: Array) -> Array:
@@ -35,7 +38,7 @@ def root(value: Array) -> Array:
     return jnp.where(value <= 0, 0, jnp.sqrt(jnp.where(value <= 0, 1, value)))
 
 
-def known(value: Any) -> np.ndarray | None:
+def concrete_or_none(value: object) -> np.ndarray | None:
     """The value in NumPy, or None where a transformation such as `jit` hides it."""
     for reveal in (lambda v: v, jax.lax.stop_gradient):  # the second sees through `grad`
         try:
@@ -45,7 +48,7 @@ def known(value: Any) -> np.ndarray | None:
     return None
 
 
-def real(value: Any, name: str, *, minimum: float | None = None) -> Array:
+def real(value: object, name: str, *, minimum: float | None = None) -> Array:
     """`value` as a finite array of the default float, so that it is a leaf and never retraces."""
     dtype = jnp.result_type(float)
     if hasattr(value, "detach"):  # a torch tensor
@@ -63,7 +66,7 @@ def real(value: Any, name: str, *, minimum: float | None = None) -> Array:
         array = jnp.asarray(value, dtype)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be real numbers of a regular shape ({error})") from None
-    seen = value if isinstance(value, np.ndarray) else known(array)
+    seen = value if isinstance(value, np.ndarray) else concrete_or_none(array)
     if seen is not None:
         check_finite(seen, f"`{name}`")
         if minimum is not None and (seen < minimum).any():
@@ -71,7 +74,7 @@ def real(value: Any, name: str, *, minimum: float | None = None) -> Array:
     return array
 
 
-def check_unmasked(value: Any, name: str) -> None:
+def check_unmasked(value: object, name: str) -> None:
     """NumPy's conversions drop a mask, and would use the values under it."""
     if any(map(np.ma.is_masked, jax.tree.leaves(value))):
         raise ValueError(f"`{name}` has masked values: remove them, or fill them with `.filled`")
@@ -86,12 +89,12 @@ def check_finite(values: np.ndarray, what: str) -> None:
         raise ValueError(f"{what} holds {kind}{place}: remove or replace it")
 
 
-def covariance(value: Any, name: str) -> Float[Array, "size size"]:
+def covariance(value: object, name: str) -> Float[Array, "size size"]:
     """A symmetric, positive semi-definite matrix, to within rounding in float32."""
     matrix = real(value, name)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
         raise ValueError(f"`{name}` must be a square matrix, not shape {matrix.shape}")
-    if (seen := known(matrix)) is not None:
+    if (seen := concrete_or_none(matrix)) is not None:
         size, least = np.abs(seen).max(), np.linalg.eigvalsh(seen.astype(float))[0]
         if np.abs(seen - seen.T).max() > 1e-4 * size or least < -1e-5 * size * len(seen):
             raise ValueError(
@@ -100,7 +103,7 @@ def covariance(value: Any, name: str) -> Float[Array, "size size"]:
     return (matrix + matrix.T) / 2
 
 
-def scalar(value: Any, name: str, *, minimum: float | None = 0.0) -> Scalar:
+def scalar(value: object, name: str, *, minimum: float | None = 0.0) -> Scalar:
     array = real(value, name, minimum=minimum)
     if array.ndim:
         raise ValueError(
@@ -110,7 +113,7 @@ def scalar(value: Any, name: str, *, minimum: float | None = 0.0) -> Scalar:
     return array
 
 
-def whole(value: Any, name: str, *, minimum: int = 1) -> int:
+def as_int(value: Any, name: str, *, minimum: int = 1) -> int:
     """`value` as a Python integer: such settings fix shapes, and so cannot be traced."""
     try:
         if isinstance(value, bool):
@@ -148,6 +151,6 @@ def unreachable(name: str, value: float | None, least: float) -> ValueError:
     )
 
 
-def frozen(tree: Any) -> Any:
+def frozen(tree: PyTree) -> Any:
     """`tree` with no gradient through its arrays."""
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from ._arrays import check_finite, known
+from ._arrays import check_finite, concrete_or_none
 from ._layout import check_same_layout
 from ._limits import LIMITS, MOST_BATCHED_EXAMPLES, refuse_above
 from ._networks import ConvNet, Network
@@ -23,8 +23,10 @@ def is_valid(problem: Problem) -> Bool[Array, ""]:
     """The checks on values that could not be made while they were traced."""
     floats = jax.tree.leaves(eqx.filter(problem, eqx.is_inexact_array))
     network, training = problem.network, problem.training
-    pace = training.duration if isinstance(training, GradientFlow) else training.learning_rate
-    signed = jax.tree.leaves((network.richness, pace, problem.member_weights, problem.terms))
+    rate = training.duration if isinstance(training, GradientFlow) else training.learning_rate
+    signed = jax.tree.leaves(
+        (network.richness, rate, problem.member_weights, problem.hyperparameters)
+    )
     checks = [jnp.isfinite(leaf).all() for leaf in floats] + [(leaf >= 0).all() for leaf in signed]
     return jnp.stack(checks).all()
 
@@ -96,7 +98,7 @@ def _own_count(phase: Phase, counts: list[int]) -> int:
     """The examples of the task that a phase teaches."""
     if phase.limits is not None or len(counts) == 1:  # replay lists that task first
         return counts[0]
-    weights = known(jnp.stack(phase.weights))
+    weights = concrete_or_none(jnp.stack(phase.weights))
     if weights is None:
         raise ValueError('`epochs_over="task"` needs weights in `phases` that are not traced')
     return max(zip(weights.tolist(), counts, strict=True))[1]
@@ -125,7 +127,7 @@ def _check_head_richness(network: Network, tasks: tuple[Task, ...]) -> None:
                 f"Task {number} has its own `richness`, so it needs a head that no other task "
                 "shares: give every task its own `outputs`"
             )
-        if known(task.richness * network.richness == 0):
+        if concrete_or_none(task.richness * network.richness == 0):
             raise ValueError(
                 f"Task {number} has its own `richness`, so it and the network's must be above 0"
             )
@@ -164,7 +166,7 @@ def as_tasks(tasks: Task | Sequence[Task]) -> tuple[Task, ...]:
                 "pass both the same `classes`, so that an output means one thing"
             )
         for name in ("x", "y"):
-            seen = known(getattr(task, name))
+            seen = concrete_or_none(getattr(task, name))
             if seen is not None:
                 check_finite(seen, f"`{name}` of task {number}")
     for split in SPLITS[1:]:
@@ -197,7 +199,7 @@ def _check_probabilities(tasks: tuple[Task, ...]) -> None:
                 "build it with `labels=` and `classes=`, or use the squared loss"
             )
         for part in filter(None, (task, task.test, task.validation)):
-            y = known(part.y)
+            y = concrete_or_none(part.y)
             if y is None:
                 continue
             if task.outputs and y.shape[1] != len(task.outputs):

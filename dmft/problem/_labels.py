@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from ._arrays import check_unmasked, known, whole
+from ._arrays import as_int, check_unmasked, concrete_or_none
 
 Classes = tuple[Hashable, ...]
 
@@ -27,7 +27,7 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 def class_names(classes: int | Sequence[Hashable]) -> Classes:
     if np.ndim(classes) == 0:  # type: ignore[arg-type]
-        return tuple(range(whole(classes, "classes")))
+        return tuple(range(as_int(classes, "classes")))
     names = tuple(np.asarray(classes).tolist())
     if len(set(names)) != len(names):
         raise ValueError(f"`classes` repeats a name: {names}")
@@ -40,7 +40,7 @@ def number_labels(
     """Each example's place among the classes, and the classes."""
     names = None if classes is None else class_names(classes)
     check_unmasked(labels, "labels")
-    seen = known(labels) if isinstance(labels, jax.Array) else np.asarray(labels)
+    seen = concrete_or_none(labels) if isinstance(labels, jax.Array) else np.asarray(labels)
     if seen is None:
         if names is None or names != tuple(range(len(names))):
             raise ValueError("Traced `labels` need `classes=` as a number")

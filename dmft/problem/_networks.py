@@ -6,7 +6,8 @@ import equinox as eqx
 from jaxtyping import ArrayLike
 
 from ._activations import Activation, Elementwise, as_activation
-from ._arrays import Scalar, flag, scalar, whole
+from ._arrays import Scalar, as_int, flag, scalar
+from ._layers import Dense, Layer, Residual, check_layer
 
 _SCALES = dict(
     richness=1.0,
@@ -36,7 +37,7 @@ class Network(eqx.Module):
     def __init__(self, depth: int, activation: str | Elementwise, scales: dict[str, Any]):
         for name in scales.keys() - _SCALES.keys():
             raise TypeError(f"{type(self).__name__} has no setting `{name}`")
-        self.depth = whole(depth, "depth")
+        self.depth = as_int(depth, "depth")
         self.activation = as_activation(activation)
         for name, value in (_SCALES | scales).items():
             setattr(self, name, scalar(value, name))
@@ -45,6 +46,15 @@ class Network(eqx.Module):
     def layers(self) -> int:
         """The number of hidden layers."""
         return self.depth
+
+    @property
+    def _own_layer(self) -> Layer | None:
+        """The user's kind of hidden layer, if the network has any layer of it."""
+        return getattr(self, "layer", None) if self.depth > 1 else None
+
+    @property
+    def _hidden_layer(self) -> Layer:
+        return self._own_layer or (Residual() if self.skip else Dense())
 
 
 class MLP(Network):
@@ -63,9 +73,11 @@ class MLP(Network):
             parameter, and so also sets how fast it learns.
         weight_init, bias_init, readout_init: initial standard deviations. c starts at 0.
         skip: whether layers after the first are residual blocks.
+        layer: in place of `skip`, a `dmft.layers.Layer` for all layers after the first.
     """
 
     skip: bool = eqx.field(static=True)
+    layer: Layer | None
 
     def __init__(
         self,
@@ -80,6 +92,7 @@ class MLP(Network):
         bias_init: ArrayLike = 1.0,
         readout_init: ArrayLike = 1.0,
         skip: bool = False,
+        layer: Layer | None = None,
     ):
         scales = dict(
             richness=richness,
@@ -91,7 +104,12 @@ class MLP(Network):
             readout_init=readout_init,
         )
         Network.__init__(self, depth, activation, scales)
-        self.skip = flag(skip, "skip")
+        if flag(skip, "skip") and layer is not None:
+            raise ValueError("Give an MLP either `skip` or `layer`, and not both")
+        self.skip = bool(skip) or type(layer) is Residual
+        self.layer = None if type(layer) in (Dense, Residual) else layer
+        if self.layer is not None:
+            check_layer(self.layer)
 
 
 class ConvNet(Network):
@@ -167,9 +185,11 @@ def fully_connected(network: Network, what: str) -> None:
             f"{what} covers fully connected networks only: use dmft.MLP, or train this "
             f"{type(network).__name__} with dmft.FiniteWidth"
         )
+    if network._own_layer is not None:
+        raise ValueError(f"{what} covers dense and residual layers only, and not a new `layer`")
 
 
 def hidden_scales(network: Network) -> tuple[Scalar, Scalar]:
     """What multiplies the weights and the biases between two hidden layers."""
-    branch = network.depth**-0.5 if network.skip else 1.0
+    branch = network._hidden_layer.branch_scale(network.depth)
     return branch * network.weight_scale, branch * network.bias_scale

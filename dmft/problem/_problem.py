@@ -1,18 +1,20 @@
 """A network, its tasks and their training, laid out as the solvers read them."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ._arrays import Scalar, divide
-from ._losses import Loss
+from ._losses import Loss, Outputs
 from ._networks import ConvNet, Network
-from ._protocol import Minibatches, Pace, Rates, Terms, minibatches
+from ._protocol import Hyperparameters, Minibatches, Rates, StepInfo, minibatches
+from ._spaces import Space
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Phase, Training, per_phase, phase_rates
 
@@ -20,22 +22,40 @@ SPLITS = ("train", "test", "validation")
 
 
 class Batch(eqx.Module):
-    """The examples that a step sees, with the weights m on their losses."""
+    """The examples that a step sees. A solver may pad it with examples of weight 0.
+
+    Attributes:
+        indices: each example's number, counted through all tasks.
+        weights: m, on each example's loss.
+        targets: y.
+        heads: which outputs belong to each example's head.
+        loss: gives each example's loss from its outputs, targets and head.
+        scales: γ / γ_head, which multiplies the network's outputs, if a head has its own richness.
+    """
 
     indices: Int[Array, " example"]
     weights: Float[Array, " example"]
     targets: Float[Array, "example output"]
     heads: Bool[Array, "example output"]
     loss: Loss
-    scales: Float[Array, "*example output"] | None = None  # γ / γ_head
+    scales: Float[Array, "*example output"] | None = None
 
-    def objective(self, outputs: Float[Array, "example output"]) -> Scalar:
-        outputs = outputs if self.scales is None else outputs * self.scales
-        return jnp.sum(self.weights * self.loss(outputs, self.targets, self.heads))
+    def objective(self, outputs: Outputs) -> Scalar:
+        """Return the weighted loss Σ m_μ ℓ(f_μ, y_μ)."""
+        return jnp.sum(self.weights * self.loss(self._at_heads(outputs), self.targets, self.heads))
 
-    def signal(self, outputs: Float[Array, "example output"]) -> Float[Array, "example output"]:
-        """Δ_μ = −m_μ ∂ℓ/∂f_μ."""
+    def signal(self, outputs: Outputs) -> Outputs:
+        """Return the error signal Δ_μ = −m_μ ∂ℓ/∂f_μ."""
         return -jax.grad(self.objective)(outputs)
+
+    def _at_heads(self, outputs: Outputs) -> Outputs:
+        return outputs if self.scales is None else outputs * self.scales
+
+    def _without_idle(self, signal: Callable[["Batch", Outputs], Outputs], f: Outputs) -> Outputs:
+        """Return a user's signal, with 0 at weight 0: solvers pad with different examples."""
+        # Subtracted, and not masked, so that a weight of 0 keeps its derivative.
+        fixed = dataclasses.replace(self, weights=jax.lax.stop_gradient(self.weights))
+        return signal(self, f) - jnp.where(self.weights[:, None] == 0, signal(fixed, f), 0)
 
 
 class Problem(eqx.Module):
@@ -51,13 +71,13 @@ class Problem(eqx.Module):
     member_weights: Float[Array, "phase member"]
     task_weights: Float[Array, "phase task"]
     scales: Float[Array, " output"] | None
-    terms: Terms
+    hyperparameters: Hyperparameters
     minibatches: Minibatches | None
     start: Any  # the checkpoint that training goes on from, if any
     sizes: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # [split][task]
     example_shape: tuple[int, ...] = eqx.field(static=True)
     task_heads: tuple[tuple[int, ...], ...] = eqx.field(static=True)
-    explicit: bool = eqx.field(static=True, default=False)  # whether single weights must be held
+    space: Space = eqx.field(static=True, default=Space.COEFFICIENTS)  # the cheapest that serves
 
     @property
     def trained(self) -> int:
@@ -94,7 +114,16 @@ class Problem(eqx.Module):
     @property
     def plain(self) -> bool:
         """Whether a step changes nothing but what its own batch pushes on."""
-        return not jax.tree.leaves(self.terms)
+        return not (self.methods or self.optimizer or jax.tree.leaves(self.hyperparameters))
+
+    @property
+    def optimizer(self) -> Any:
+        """A user's update rule, an optax optimiser, or None."""
+        return self.training.optimizer if isinstance(self.training, GradientDescent) else None
+
+    @property
+    def methods(self) -> tuple[Any, ...]:
+        return self.training.method if isinstance(self.training, GradientDescent) else ()
 
     @property
     def batch_size(self) -> int:
@@ -124,9 +153,12 @@ class Problem(eqx.Module):
         places, factors = self.minibatches.at(phase, step)
         return weights * jnp.zeros_like(weights).at[places].add(factors)
 
-    def pace(self, rates: Rates, phase: Int[Array, "*shape"], step: Int[Array, "*shape"]) -> Pace:
-        terms = jax.tree.map(lambda values: values[phase], self.terms)
-        return Pace(phase, step, rates.at(phase, step), terms)
+    def step_info(
+        self, rates: Rates, phase: Int[Array, "*shape"], step: Int[Array, "*shape"]
+    ) -> StepInfo:
+        own = jax.tree.map(lambda values: values[phase], self.hyperparameters)
+        is_last = step == jnp.array(self.steps)[phase] - 1
+        return StepInfo(phase, step, rates.at(phase, step), is_last, own)
 
     def rates(self) -> Rates:
         assert isinstance(self.training, GradientDescent)
@@ -180,9 +212,11 @@ def _head_scales(network: Network, tasks: Sequence[Task], earlier: Array | None)
     return scales
 
 
-def _terms(training: Training, groups: list[list[int]], boosts: Array, continued: bool) -> Terms:
+def _hyperparameters(
+    training: Training, groups: list[list[int]], boosts: Array, continued: bool
+) -> Hyperparameters:
     if not isinstance(training, GradientDescent):
-        return Terms()
+        return Hyperparameters()
     phases = len(groups)
 
     def each(value: Array | None, ndim: int = 0) -> Array | None:
@@ -194,7 +228,7 @@ def _terms(training: Training, groups: list[list[int]], boosts: Array, continued
     if pull is not None and pull.ndim == 0:
         pull = pull * (continued | (np.arange(phases) > 0))
     epochs = [max(1.0, max(counts) / (size or np.inf)) for counts in groups]
-    return Terms(
+    return Hyperparameters(
         momentum=each(training.momentum),
         weight_decay=each(training.weight_decay),
         pull=pull,
@@ -204,13 +238,13 @@ def _terms(training: Training, groups: list[list[int]], boosts: Array, continued
     )
 
 
-def earlier_phases(start: Any) -> int:
+def earlier_phases(start: PyTree) -> int:
     """The phases that came before, if training goes on as if it had never stopped."""
     return start.phases if start is not None and start.uninterrupted else 0
 
 
 def assemble(
-    network: Network, tasks: Sequence[Task], training: Training, start: Any = None
+    network: Network, tasks: Sequence[Task], training: Training, start: PyTree = None
 ) -> Problem:
     outputs = max(map(columns_needed, tasks))
     splits = [list(tasks)] + [[getattr(task, split) for task in tasks] for split in SPLITS[1:]]
@@ -254,7 +288,7 @@ def assemble(
         member_weights=boosts[:, None] * weights,
         task_weights=task_weights,
         scales=scales,
-        terms=_terms(training, groups, boosts, start is not None),
+        hyperparameters=_hyperparameters(training, groups, boosts, start is not None),
         minibatches=batches,
         start=start,
         sizes=sizes,

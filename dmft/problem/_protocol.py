@@ -1,9 +1,11 @@
 """What gradient descent does at each step: its rate, its other terms, and its minibatch."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ._arrays import Scalar
 
@@ -27,8 +29,8 @@ class Rates(eqx.Module):
         return jnp.where(self.scheduled[phase], summed, step * self.values[start])
 
 
-class Terms(eqx.Module):
-    """What changes a plain step, with or without a leading phase axis. None is left out."""
+class Hyperparameters(eqx.Module):
+    """The settings of a step besides its rate, with or without a leading axis. None is unused."""
 
     momentum: Array | None = None
     weight_decay: Array | None = None
@@ -38,13 +40,25 @@ class Terms(eqx.Module):
     epoch: Array | None = None  # in steps: `stop_loss` watches a mean over about so many
 
 
-class Pace(eqx.Module):
-    """One step of descent, or with a leading time axis several."""
+class StepInfo(eqx.Module):
+    """Where training stands.
+
+    Attributes:
+        phase: the number of the phase, from 0.
+        step: the number of the step within its phase, from 0.
+        rate: the learning rate η.
+        is_last: whether this is the last step of its phase.
+        hyperparameters: the phase's momentum, weight decay and so on, where they are set.
+        loss: the weighted loss on the batch. It is None in the hooks that come before it.
+    """
 
     phase: Int[Array, ""]
-    step: Int[Array, ""]  # within the phase
+    step: Int[Array, ""]
     rate: Scalar
-    terms: Terms = Terms()
+    is_last: Bool[Array, ""]
+    hyperparameters: Hyperparameters = Hyperparameters()
+    loss: Scalar | None = None
+    _objective: Callable[[PyTree], Scalar] | None = None  # of the parameters, for a line search
 
 
 class Minibatches(eqx.Module):

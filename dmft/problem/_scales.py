@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from ._arrays import known
+from ._arrays import concrete_or_none
 from ._networks import Network
 from ._tasks import Task
 
@@ -12,15 +12,15 @@ _WIDEST_RATIO = 100  # between the sizes of two columns
 
 
 def warn_of_scale(network: Network, tasks: tuple[Task, ...]) -> None:
-    seen = [known(task.x) for task in tasks]
-    scale = known(network.weight_scale)
+    seen = [concrete_or_none(task.x) for task in tasks]
+    scale = concrete_or_none(network.weight_scale)
     if getattr(network, "batch_norm", False) or scale is None or any(x is None for x in seen):
         return
     rows = np.concatenate([x.reshape(len(x), -1)[:1024] for x in seen if x is not None])
     rows = rows.astype(float)
     message = (tasks[0].x.ndim == 2 and _uneven_columns(rows, tasks[0])) or _far(rows, scale)
     if message:
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=5)
 
 
 def _uneven_columns(rows: np.ndarray, task: Task) -> str | None:

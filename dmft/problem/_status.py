@@ -8,9 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from ._arrays import Scalar, known
+from ._arrays import Scalar, concrete_or_none
 
 Tree = TypeVar("Tree")
 
@@ -133,17 +133,17 @@ def note(status: Status, code: ArrayLike, phase: ArrayLike = 0, step: ArrayLike 
     )
 
 
-def guarded(tree: Tree, ok: Array, check: Callable[[Any], None], evidence: Any) -> Tree:
+def guarded(tree: Tree, ok: Array, check: Callable[[Any], None], evidence: PyTree) -> Tree:
     """`tree`, after `check(evidence)` has had its chance to raise, also under a transformation.
 
     Only a failure calls the host.
     """
     evidence = jax.lax.stop_gradient(evidence)
-    if known(ok) is not None:
+    if concrete_or_none(ok) is not None:
         check(evidence)
         return tree
 
-    def ones(evidence: Any) -> np.ndarray:
+    def ones(evidence: PyTree) -> np.ndarray:
         check(evidence)
         return np.ones(jax.tree.leaves(evidence)[0].shape, one.dtype)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ._arrays import Scalar, known, real, scalar, whole
+from ._arrays import Numbers, Scalar, as_int, concrete_or_none, real, scalar
 from ._labels import number_labels
 from ._layout import Names, by_name, channels_first, check_same_layout, column_names
 
@@ -51,14 +51,14 @@ class Task(eqx.Module):
 
     def __init__(
         self,
-        x: Any,
-        y: Any = None,
+        x: Numbers,
+        y: Numbers | None = None,
         *,
-        labels: Any = None,
+        labels: Numbers | None = None,
         classes: int | Sequence[Hashable] | None = None,
-        weights: Any = None,
+        weights: Numbers | None = None,
         outputs: Sequence[int] | None = None,
-        richness: Any = None,
+        richness: Numbers | None = None,
         test: "Task | tuple[Any, Any] | None" = None,
         validation: "Task | tuple[Any, Any] | None" = None,
         name: str | None = None,
@@ -145,7 +145,7 @@ def replaced(task: Task, **changes: Any) -> Task:
 
 
 def _one_hot(labels: Int[Array, " example"], classes: int) -> Float[Array, "example output"]:
-    seen = known(labels)
+    seen = concrete_or_none(labels)
     if seen is not None:
         return jnp.asarray((seen[:, None] == np.arange(classes)).astype(jnp.result_type(float)))
     return jnp.where(labels[:, None] < classes, labels[:, None] == jnp.arange(classes), jnp.nan)
@@ -161,7 +161,7 @@ def _inside_head(
     """
     if head is None or task.y.shape[1] == len(head):
         return task.y
-    y, columns = known(task.y), np.array(head)
+    y, columns = concrete_or_none(task.y), np.array(head)
     if y is None:
         checked = task.labels is not None and len(head) > 1
         return jnp.where(task.y[:, columns].any(1)[:, None], task.y, jnp.nan) if checked else task.y
@@ -180,11 +180,11 @@ def _inside_head(
     return task.y
 
 
-def _check_weights(weights: Any, examples: int) -> Float[Array, " example"]:
+def _check_weights(weights: Numbers, examples: int) -> Float[Array, " example"]:
     array = real(weights, "weights", minimum=0.0)
     if array.shape != (examples,):
         raise ValueError(f"`weights` must have shape ({examples},), not {array.shape}")
-    seen = known(array)
+    seen = concrete_or_none(array)
     if seen is not None and not seen.any():
         raise ValueError("`weights` are all 0: give a task weight 0 in `phases` instead")
     return array
@@ -193,7 +193,7 @@ def _check_weights(weights: Any, examples: int) -> Float[Array, " example"]:
 def _check_head(outputs: Sequence[int], columns: int) -> tuple[int, ...]:
     if np.ndim(outputs) != 1:
         raise ValueError(f"`outputs` must list the indices of the head's outputs, not {outputs!r}")
-    head = tuple(whole(output, "outputs", minimum=0) for output in outputs)
+    head = tuple(as_int(output, "outputs", minimum=0) for output in outputs)
     if not head or len(set(head)) != len(head):
         raise ValueError(f"`outputs` must list at least one output, each once, not {head}")
     if columns != len(head) and max(head) >= columns:

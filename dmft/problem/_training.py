@@ -8,11 +8,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, ArrayLike, Float
 
-from ._arrays import Scalar, flag, known, real, scalar, unknown_name, whole
+from ._arrays import Numbers, Scalar, as_int, concrete_or_none, flag, real, scalar, unknown_name
 from ._limits import LIMITS, MOST_PHASES, refuse_above
 from ._losses import Loss, LossFunction, as_loss
+
+Schedule = Callable[[Any], ArrayLike]  # of the step: a Python integer, or a traced float
 
 
 class Phase(eqx.Module):
@@ -43,13 +46,16 @@ class Phase(eqx.Module):
         return counts
 
 
+PhaseLike = int | Mapping[int, Numbers] | Sequence[Numbers] | Array | Phase
+
+
 def _as_phase(phase: Any, number: int) -> Phase:
     name, listed = f"phases[{number}]", None
     if isinstance(phase, Phase):
         return phase
     if not isinstance(phase, Mapping):
         if not isinstance(phase, Sequence) and np.ndim(phase) == 0:
-            phase = {whole(phase, name, minimum=0): 1.0}
+            phase = {as_int(phase, name, minimum=0): 1.0}
         else:
             listed = len(phase)
             # A literal 0 leaves the task out, so that its examples are not stepped.
@@ -60,7 +66,7 @@ def _as_phase(phase: Any, number: int) -> Phase:
             }
     if not phase:
         raise ValueError(f"`{name}` trains no task: give one a weight above 0")
-    tasks = tuple(whole(task, name, minimum=0) for task in phase)
+    tasks = tuple(as_int(task, name, minimum=0) for task in phase)
     return Phase(tasks, tuple(scalar(weight, name) for weight in phase.values()), listed)
 
 
@@ -82,7 +88,7 @@ def per_phase(values: Any, phases: int, name: str) -> tuple[Any, ...]:
     return values
 
 
-def _as_rate(rate: Any, steps: int) -> Array:
+def _as_rate(rate: Numbers | Schedule | Sequence[Numbers | Schedule], steps: int) -> Array:
     rates = real(_evaluate(rate, steps) if callable(rate) else rate, "learning_rate", minimum=0.0)
     if callable(rate) and rates.shape != (steps,):
         raise ValueError(f"A schedule must give one number for a step, not shape {rates.shape[1:]}")
@@ -122,8 +128,8 @@ def _counts(value: Any, name: str) -> Any:
     if value is None:
         return None
     if np.ndim(value):
-        return tuple(whole(count, name, minimum=0) for count in value)
-    return whole(value, name, minimum=0)
+        return tuple(as_int(count, name, minimum=0) for count in value)
+    return as_int(value, name, minimum=0)
 
 
 class GradientDescent(eqx.Module):
@@ -154,9 +160,10 @@ class GradientDescent(eqx.Module):
             0 freezes a layer.
         stop_loss: a phase idles once its weighted loss has fallen to this; one value or one per
             phase. `stats["steps_taken"]` says when.
-        optimizer: for `FiniteWidth` only, an optax optimiser in place of momentum and decay. It
-            sees θ and γ² N ∇loss, and γ² N loss if it asks for a value, as `optax.lbfgs` does.
-            η multiplies its updates, and is 1 by default.
+        optimizer: in place of momentum and decay, a `dmft.rules.UpdateRule`; or for `FiniteWidth`
+            only, an optax optimiser. That sees θ and γ² N ∇loss, and γ² N loss if it asks for a
+            value, as `optax.lbfgs` does. η multiplies the updates of either, and is 1 by default.
+        method: a `dmft.methods.Method`, or a list of them, whose hooks run in that order.
     """
 
     learning_rate: Any
@@ -173,6 +180,7 @@ class GradientDescent(eqx.Module):
     layer_rates: Array | None
     stop_loss: Array | None
     optimizer: Any
+    method: tuple[eqx.Module, ...]
 
     def __init__(
         self,
@@ -190,7 +198,8 @@ class GradientDescent(eqx.Module):
         pull: Any = None,
         layer_rates: Any = None,
         stop_loss: Any = None,
-        optimizer: Any = None,
+        optimizer: optax.GradientTransformation | eqx.Module | None = None,
+        method: eqx.Module | Sequence[eqx.Module] | None = None,
     ):
         if (steps is None) == (epochs is None):
             raise ValueError("GradientDescent needs either `steps` or `epochs`, and not both")
@@ -205,10 +214,10 @@ class GradientDescent(eqx.Module):
         self.learning_rate = _as_rates(1 if learning_rate is None else learning_rate, self.steps)
         self.loss = as_loss(loss)
         self.phases = _as_phases(phases)
-        self.batch_size = None if batch_size is None else whole(batch_size, "batch_size")
-        self.seed = whole(seed, "seed", minimum=0)
+        self.batch_size = None if batch_size is None else as_int(batch_size, "batch_size")
+        self.seed = as_int(seed, "seed", minimum=0)
         self.momentum = _per_phase(momentum, "momentum")
-        if momentum is not None and known(jnp.any(real(momentum, "momentum") >= 1)):
+        if momentum is not None and concrete_or_none(jnp.any(real(momentum, "momentum") >= 1)):
             raise ValueError(f"`momentum` must be below 1, not {momentum}")
         self.weight_decay = _per_phase(weight_decay, "weight_decay")
         self.pull = _per_phase(pull, "pull")
@@ -216,10 +225,15 @@ class GradientDescent(eqx.Module):
         self.stop_loss = _per_phase(stop_loss, "stop_loss")
         if optimizer is not None:
             if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-                raise ValueError("`optimizer` must be from optax, such as `optax.adam(1e-3)`")
+                raise ValueError(
+                    "`optimizer` must be from optax, such as `optax.adam(1e-3)`, or an UpdateRule"
+                )
             if momentum is not None or weight_decay is not None:
                 raise ValueError("With an `optimizer`, put momentum and weight decay inside it")
         self.optimizer = optimizer
+        self.method = (
+            () if method is None else tuple(method) if isinstance(method, Sequence) else (method,)
+        )
 
 
 def _as_rates(rate: Any, steps: Any) -> Any:
@@ -294,12 +308,12 @@ class GradientFlow(eqx.Module):
         self.phases = _as_phases(phases)
         self.rtol = None if rtol is None else above_zero(rtol, "rtol")
         self.atol = None if atol is None else above_zero(atol, "atol")
-        self.max_steps = whole(max_steps, "max_steps")
+        self.max_steps = as_int(max_steps, "max_steps")
         self.reverse_only = flag(reverse_only, "reverse_only")
 
 
 def above_zero(value: float, name: str) -> float:
-    seen = known(scalar(value, name))
+    seen = concrete_or_none(scalar(value, name))
     if seen is not None and seen <= 0:
         raise ValueError(f"`{name}` must be above 0, not {value}")
     return float(value)

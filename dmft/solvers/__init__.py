@@ -1,1 +1,1 @@
-"""`solve`, its Solution, one module for each solver, and the sampling that they share."""
+"""`solve`, the check of what each solver supports, and a folder for each solver."""

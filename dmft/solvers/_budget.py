@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from ..problem._problem import Problem
-from ._inputs import carried_examples
-from ._record import Record, Timeline
+from ..training._record import Record, Timeline
 from ._sharding import at_once
+from .limit._inputs import carried_examples
 
 
 def float_bytes() -> int:
@@ -23,6 +23,12 @@ def inspected_fields(problem: Problem, record: Record) -> int:
     return problem.network.depth * problem.trained * (2 + problem.num_outputs) if inspects else 0
 
 
+def state_copies(problem: Problem) -> int:
+    """About how many copies of the parameters the optimiser's state holds."""
+    users = len(problem.methods) + (problem.optimizer is not None)
+    return len(jax.tree.leaves(problem.hyperparameters)) + 2 * users
+
+
 def population_bytes(
     problem: Problem, record: Record, samples: int, replicas: int, rank: int
 ) -> float:
@@ -32,8 +38,17 @@ def population_bytes(
     rows = 2 * inputs + 3 * carried + 5 * depth * batch + 4 * (depth - 1) * rank
     rows += inspected_fields(problem, record)
     state = carried + 2 * (depth - 1) * rank
-    rows += state * (len(jax.tree.leaves(problem.terms)) + 2 * replicas * record.checkpoint)
+    rows += state * (state_copies(problem) + 2 * replicas * record.checkpoint)
     return float_bytes() * (at_once(replicas) * samples * rows + 3 * problem.x.size)
+
+
+def population_cost(problem: Problem, samples: int, rank: int) -> float:
+    """Roughly, the multiply-adds of one step of one population."""
+    first = (
+        problem.batch_size if carried_examples(problem) and problem.plain else problem.x.shape[1]
+    )
+    depth = problem.network.depth
+    return samples * problem.batch_size * (first + 16 * depth + (depth - 1) * (3 * rank + 200))
 
 
 def record_bytes(problem: Problem, record: Record, timeline: Timeline, replicas: int) -> float:

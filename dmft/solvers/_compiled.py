@@ -3,35 +3,16 @@
 import functools
 import pathlib
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
-import equinox as eqx
 import jax
+
+from ..problem._sealed import Sealed
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _KEPT = 16  # a compiled solve holds about 20 MB and 500 memory mappings
-
-
-class Sealed(eqx.Module):
-    """A tree whose functions are static, so that it can cross a transformation."""
-
-    arrays: Any
-    rest: tuple[tuple[Hashable, ...], Any] = eqx.field(static=True)
-
-    @staticmethod
-    def of(tree: Any) -> "Sealed":
-        arrays, rest = eqx.partition(tree, eqx.is_array)
-        leaves, structure = jax.tree.flatten(rest)
-        return Sealed(arrays, (tuple(leaves), structure))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Sealed.of, (self.opened(),)  # the structure of a Module does not pickle
-
-    def opened(self) -> Any:
-        leaves, structure = self.rest
-        return eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves))
 
 
 def bounded_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

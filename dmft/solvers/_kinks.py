@@ -10,24 +10,19 @@ Here the value stays that of the true activation, and the derivative is replaced
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..equations._lazy import typical_field
 from ..problem._arrays import contract, divide
-from ..problem._networks import Network
 from ..problem._status import Code, code_if, note
-from ..problem._tasks import Task
-from ..problem._training import Training
-from ._model import Solver
-from ._solution import Solution
+from ..results._solution import Solution
+from ._stages import Settings
 
-Settings = tuple[Network, tuple[Task, ...], Training, Solver, Any]  # and a checkpoint
 Core = Callable[[Settings, PRNGKeyArray], Solution]
 
 STEP = 0.08  # relative: wide enough that many neurons cross their kink
@@ -42,7 +37,7 @@ def through_kinks(settings: Settings, key: PRNGKeyArray, *, core: Core) -> Solut
 
 
 @through_kinks.def_jvp
-def _jvp(primals: Any, tangents: Any, *, core: Core) -> tuple[Solution, Solution | None]:
+def _jvp(primals: PyTree, tangents: PyTree, *, core: Core) -> tuple[Solution, Solution | None]:
     (settings, key), direction = primals, tangents[0]
     solution = through_kinks(settings, key, core=core)
     scalars, arrays = eqx.partition(direction, lambda leaf: leaf.size <= _FEW)
@@ -59,8 +54,8 @@ def _jvp(primals: Any, tangents: Any, *, core: Core) -> tuple[Solution, Solution
     return dataclasses.replace(solution, status=status), tangent
 
 
-def _split(settings: Settings, chosen: Any) -> tuple[Any, Any]:
-    def side(keep: bool) -> Any:
+def _split(settings: Settings, chosen: PyTree) -> tuple[PyTree, PyTree]:
+    def side(keep: bool) -> PyTree:
         return jax.tree.map(
             lambda x, c: x if c == keep else None, settings, chosen, is_leaf=lambda x: x is None
         )
@@ -73,7 +68,7 @@ def _floats(solution: Solution) -> tuple[Solution, Array]:
 
 
 def _by_differences(
-    core: Core, varied: Any, rest: Any, along: Any, key: PRNGKeyArray
+    core: Core, varied: PyTree, rest: PyTree, along: PyTree, key: PRNGKeyArray
 ) -> tuple[Solution, Array]:
     point, unravel = ravel_pytree(varied)
     # A scale enters by its square, so at 0 its derivative is 0. The richness enters by its size,
@@ -99,9 +94,9 @@ def _by_differences(
 
 
 def _by_smoothing(
-    core: Core, varied: Any, rest: Any, along: Any, key: PRNGKeyArray
+    core: Core, varied: PyTree, rest: PyTree, along: PyTree, key: PRNGKeyArray
 ) -> tuple[Solution, Array]:
-    def smoothed(varied: Any) -> tuple[Solution, Array]:
+    def smoothed(varied: PyTree) -> tuple[Solution, Array]:
         network, tasks, *others = eqx.combine(varied, rest)
         x = jnp.concatenate([task.x.ravel() for task in tasks])
         activation = network.activation.smoothed(_SMOOTHING * typical_field(network, x))

@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..problem._arrays import known, precision, unreachable
+from ..problem._arrays import concrete_or_none, precision, unreachable
 from ..problem._training import above_zero
-from ._solution import Solution
+from ..results._solution import Solution
 
 _FEWEST_REPLICAS = 4
 _CACHED_SAMPLES = 2**14  # up to here a larger population is the cheaper way to a smaller error
@@ -35,7 +35,7 @@ def refined(solve: Callable[[Any], Solution], solver: Any) -> Solution:
         raise unreachable("tolerance", tolerance, 16 * precision())
     while True:
         solution = solve(solver)
-        if known(solution.status.ok) is None:
+        if concrete_or_none(solution.status.ok) is None:
             raise ValueError(
                 "`tolerance` chooses array sizes, so it cannot work under `jit` or `vmap`. Solve "
                 "once outside them, and take the sizes from `solution.settings['solver']`."
@@ -63,7 +63,7 @@ def refined(solve: Callable[[Any], Solution], solver: Any) -> Solution:
 
 
 def _mean_square(values: Any) -> np.ndarray:
-    return np.mean(np.square(known(values)), axis=(1, 2))  # type: ignore[arg-type]
+    return np.mean(np.square(concrete_or_none(values)), axis=(1, 2))  # type: ignore[arg-type]
 
 
 def _larger(solver: Any, variance: float, bias: float) -> Any:

@@ -131,3 +131,7 @@ def _quarter_circle(count: int) -> np.ndarray:
     share = (2 * angle + np.sin(2 * angle)) / np.pi
     values = 2 * np.sin(np.interp((np.arange(count) + 0.5) / count, share, angle))
     return values / np.sqrt(np.mean(values**2))
+
+
+def as_key(key: PRNGKeyArray | int | None) -> PRNGKeyArray:
+    return jax.random.key(key or 0) if key is None or isinstance(key, int | np.integer) else key

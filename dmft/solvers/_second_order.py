@@ -1,5 +1,6 @@
 """The points at which a solver's first derivative is right and its second would not be."""
 
+import functools
 from typing import TypeVar
 
 import equinox as eqx
@@ -31,8 +32,14 @@ def _identity_jvp(primals: tuple, tangents: tuple) -> tuple:
     for name, (move, _) in moves.items():
         if move is not None:
             zero = _zero_slope(*settings[name], name=name) * move
-            tangent = jax.tree.map(lambda t, zero=zero: t + zero, tangent)
+            tangent = jax.tree.map(functools.partial(_plus, zero), result, tangent)
     return result, tangent
+
+
+def _plus(zero: Scalar, value: Array, tangent: Array | None) -> Array | None:
+    if not eqx.is_inexact_array(value):
+        return tangent
+    return zero + (jnp.zeros_like(value) if tangent is None else tangent)
 
 
 @eqx.filter_custom_jvp

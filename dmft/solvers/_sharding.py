@@ -1,16 +1,17 @@
 """Replicas and samples over the devices of the mesh that `jax.set_mesh` has made current."""
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, PartitionSpec
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 Tree = TypeVar("Tree")
 
 
-def check_mesh(solver: Any) -> None:
+def check_mesh(solver: object) -> None:
     mesh = jax.sharding.get_abstract_mesh()
     if AxisType.Explicit in mesh.axis_types:
         raise ValueError(
@@ -33,18 +34,18 @@ def is_spread() -> bool:
     return _devices("replicas") * _devices("samples") > 1
 
 
-def _on_cpu() -> bool:
+def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
 def at_once(replicas: int) -> float:
     """How many populations one memory holds at a time."""
     return (
-        _devices("replicas") if _on_cpu() else replicas / _devices("replicas") / _devices("samples")
+        _devices("replicas") if on_cpu() else replicas / _devices("replicas") / _devices("samples")
     )
 
 
-def _placed(tree: Tree, spec: Any) -> Tree:
+def _placed(tree: Tree, spec: Callable[[Array], PartitionSpec]) -> Tree:
     return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, spec(x)), tree)
 
 
@@ -62,23 +63,32 @@ def everywhere(tree: Tree) -> Tree:
     return _placed(tree, lambda _: PartitionSpec())
 
 
-def over_replicas(run: Any, key: PRNGKeyArray, replicas: int, each: Any = None) -> Any:
+def replica_key(key: PRNGKeyArray, number: Int[Array, ""]) -> PRNGKeyArray:
+    return jax.random.fold_in(key, number)
+
+
+def over_replicas(
+    run: Callable[[PRNGKeyArray, PyTree], Tree],
+    key: PRNGKeyArray,
+    replicas: int,
+    each: PyTree = None,
+) -> Tree:
     """`run(key, its part of each)` for every replica.
 
     A CPU is fastest with one population in cache at a time; an accelerator wants them all.
     """
-    keys = jax.vmap(lambda number: jax.random.fold_in(key, number))(jnp.arange(replicas))
+    keys = jax.vmap(replica_key, (None, 0))(key, jnp.arange(replicas))
     devices = _devices("replicas")
     if devices == 1:
-        if _on_cpu():
+        if on_cpu():
             return everywhere(jax.lax.map(lambda pair: run(*pair), (keys, each)))
         return everywhere(jax.vmap(run)(keys, each))
 
-    def together(pairs: Any) -> Any:
+    def together(pairs: PyTree) -> Tree:
         pairs = _placed(pairs, lambda _: PartitionSpec("replicas"))
         return jax.vmap(run, spmd_axis_name="replicas")(*pairs)
 
-    size = devices if _on_cpu() else replicas
+    size = devices if on_cpu() else replicas
     rounds = jax.tree.map(lambda x: x.reshape(replicas // size, size, *x.shape[1:]), (keys, each))
     found = everywhere(jax.lax.map(together, rounds))
     return jax.tree.map(lambda x: x.reshape(replicas, *x.shape[2:]), found)

@@ -3,34 +3,34 @@
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import known, precision, unreachable
+from ..problem._arrays import concrete_or_none, flag, precision, unreachable
 from ..problem._checks import check
 from ..problem._networks import Network
 from ..problem._problem import Problem, assemble
 from ..problem._status import Code, SolveError, Status, guarded
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
-from ._baseline import warn_if_nothing_learned
+from ..results._baseline import warn_if_nothing_learned
+from ..results._solution import Solution
+from ..training._record import Record, Timeline, timeline
 from ._budget import record_advice, record_bytes, refuse_if_too_large
-from ._causal import Causal
-from ._checkpoint import checkpoint_of, continuing, with_optimizer_state
+from ._capabilities import Request, check_capabilities, in_cheapest_space
 from ._compiled import bounded_jit, make_room_to_compile
-from ._kinks import Settings, through_kinks
-from ._measure import measure
-from ._model import Solver, as_key
-from ._record import Record, Timeline, timeline
+from ._continuing import checkpoint_of, continuing, with_optimizer_state
+from ._kinks import through_kinks
 from ._refine import refined
+from ._sampling import as_key
 from ._second_order import first_order_only
-from ._settings import describe
+from ._segments import Monitor, solve_in_segments
 from ._sharding import check_mesh
-from ._solution import Solution
+from ._solver import Solver
+from ._stages import Settings, conclude, prepare, train_all, train_replicas, with_settings
+from .causal._solver import Causal
 
 
 def solve(
@@ -44,12 +44,16 @@ def solve(
     start: Solution | None = None,
     keep_optimizer_state: bool | None = None,
     throw: bool = True,
+    progress: bool = True,
 ) -> Solution:
     """Train `network` on `tasks`, one phase after another.
 
     It works under `jit`, `vmap`, `grad` and `jvp`.
 
     Args:
+        network: an `MLP`; or for `FiniteWidth`, also a `CNN` or a `ResNet`.
+        tasks: a Task, or a list of them.
+        training: a `GradientDescent` or a `GradientFlow`.
         solver: `Causal()` by default, or `FixedPoint`, `Exact` or `FiniteWidth`.
         record: what to keep, and when.
         key: a JAX key or an integer seed. By default a fixed one.
@@ -60,7 +64,38 @@ def solve(
             starts afresh, with a warning that False silences.
         throw: whether a failure raises `SolveError`. If not, it is in `Solution.status`, and the
             records from the failure on are NaN.
+        progress: whether a long solve shows a bar, on a terminal or in a notebook. There is none
+            in a pipe, on a mesh, or under a transformation.
+
+    Returns:
+        The recorded course of training, with its error bars.
+
+    Example:
+        ```python
+        tasks = dmft.data.similar(similarity=0.5)
+        training = dmft.GradientDescent(learning_rate=0.5, steps=100)
+        print(dmft.solve(dmft.MLP(richness=0.3), tasks, training).loss_matrix)
+        ```
     """
+    monitor = Monitor(flag(progress, "progress"))
+    return solve_under(
+        monitor, network, tasks, training, solver, record, key, start, keep_optimizer_state, throw
+    )
+
+
+def solve_under(
+    monitor: Monitor,
+    network: Network,
+    tasks: Task | Sequence[Task],
+    training: Training,
+    solver: Solver | None,
+    record: Record,
+    key: PRNGKeyArray | int | None,
+    start: Solution | None = None,
+    keep_optimizer_state: bool | None = None,
+    throw: bool = True,
+) -> Solution:
+    """`solve`, with a say in what the host does during a long one."""
     tasks, training = check(network, tasks, training)
     checkpoint = None if start is None else checkpoint_of(start, "`start`")
     if checkpoint is not None:
@@ -74,7 +109,9 @@ def solve(
         while True:
             settings = network, tasks, training, solver, checkpoint
             shapes, marks, notes, _ = _plan(settings, record)
-            solution = _solve(settings, record, marks, notes, key)
+            solution = solve_in_segments(settings, shapes, record, marks, key, monitor)
+            solution = solution or _solve(settings, record, marks, key)
+            solution = dataclasses.replace(solution, notes=notes)
             larger = solver._enlarged(shapes)
             if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
                 return solution
@@ -82,7 +119,7 @@ def solve(
 
     solution = refined(attempt, solver) if getattr(solver, "tolerance", None) else attempt(solver)
     for text in solution.notes:
-        warnings.warn(text, stacklevel=2)
+        warnings.warn(text, stacklevel=3)
     warn_if_nothing_learned(solution)
     solution = first_order_only(solution, solver._first_order_only(network))
     return guarded(solution, solution.status.ok, _raise, solution.status) if throw else solution
@@ -107,10 +144,11 @@ def _plan(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[
         raise unreachable("rtol", training.rtol, 4 * precision())
     check_mesh(solver)
     shapes = eqx.filter_eval_shape(_assemble, network, tasks, training, checkpoint)
-    shapes = solver._prepared(shapes)
+    shapes = in_cheapest_space(shapes, solver._equations)
+    check_capabilities(solver._column(shapes, record), Request(shapes, record, solver._equations))
     marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
     working = solver._bytes(shapes, record)
-    records = record_bytes(shapes, record, marks, getattr(solver, "replicas", 1))
+    records = record_bytes(shapes, record, marks, solver._replicas)
     advice = record_advice(record, marks) or "Use fewer `replicas`, examples or phases."
     advice = advice if records > working else solver._advice(shapes, record)
     refuse_if_too_large(working + records, advice)
@@ -121,49 +159,21 @@ _assemble = bounded_jit(assemble)  # for its cache of traces
 
 
 @bounded_jit
-def _solve(
-    settings: Settings, record: Record, marks: Timeline, notes: tuple[str, ...], key: PRNGKeyArray
-) -> Solution:
+def _solve(settings: Settings, record: Record, marks: Timeline, key: PRNGKeyArray) -> Solution:
     def core(settings: Settings, key: PRNGKeyArray) -> Solution:
-        network, tasks, training, solver, checkpoint = settings
-        problem = solver._prepared(_opaque(assemble(network, tasks, training, checkpoint)))
-        names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
-        run = solver._run(problem, record, marks, key)
-        return measure(run, problem, solver, marks, notes, names)
+        problem, origin = prepare(settings, record, key)
+        runs = train_all(train_replicas, settings[3], problem, origin, record, marks)
+        return conclude(settings, problem, origin, runs, record, marks)
 
     make_room_to_compile()  # here, so that a warm solve does not pay for it
-    network, tasks, training, solver, start = settings
+    network, _, _, solver, _ = settings
     kinked = network.activation.kinked and not solver._exact
     solution = through_kinks(settings, key, core=core) if kinked else core(settings, key)
-    # Settings join last, since a derivative through a kink solves with another network.
-    description = describe(
-        network=network,
-        tasks=[_outline(task) for task in tasks],
-        training=training,
-        solver=solver,
-        record=record,
-        key=jax.random.key_data(start.key if start else key),
-        continued=start is not None,
-    )
-    checkpoint = solution._checkpoint and solution._checkpoint.signed(network, solver, tasks[0])
-    return dataclasses.replace(solution, _checkpoint=checkpoint, _description=description)
-
-
-def _opaque(problem: Problem) -> Problem:
-    """XLA would otherwise compute at compile time, slowly and aloud, on whatever is constant."""
-    arrays, rest = eqx.partition(problem, eqx.is_array)
-    leaves, structure = jax.tree.flatten(arrays)
-    hidden = [jax.lax.optimization_barrier(x) if x.size > 4096 else x for x in leaves]
-    return eqx.combine(jax.tree.unflatten(structure, hidden), rest)
-
-
-def _outline(task: Task) -> dict[str, Any]:
-    kept = {name: getattr(task, name) for name in ("name", "classes", "outputs", "richness")}
-    return dict(kept, shape=task.x.shape)
+    return with_settings(solution, settings, record, key)
 
 
 def _is(status: Status, code: Code) -> bool:
-    seen = known(status.code)
+    seen = concrete_or_none(status.code)
     return seen is not None and bool(seen == code)
 
 

@@ -6,20 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from ..problem._arrays import known, precision, real, whole
+from ..problem._arrays import Numbers, as_int, concrete_or_none, precision, real
 from ..problem._status import SolveError, Tree, guarded
+from ..results._estimate import mean_of
 from ..solvers._compiled import make_room_to_compile
-from ..solvers._estimate import mean_of
-from ..solvers._model import as_key
+from ..solvers._sampling import as_key
 
 Times = Float[Array, " time"]
 
 
-def as_times(value: Any) -> Times:
+def as_times(value: Numbers) -> Times:
     times = jnp.atleast_1d(real(value, "times", minimum=0.0))
-    if times.ndim > 1 or not times.size or known(jnp.any(jnp.diff(times) < 0)):
+    if times.ndim > 1 or not times.size or concrete_or_none(jnp.any(jnp.diff(times) < 0)):
         raise ValueError("`times` must be a list of times that never falls, such as [0, 1, 10]")
     return times
 
@@ -68,12 +68,12 @@ def required(result: Tree, ok: Bool[Array, ""], message: str, error: type = Solv
 def stepped(
     step: Callable[[Any, Array], Any],
     observe: Callable[[Any], Any],
-    state: Any,
+    state: PyTree,
     counts: Int[Array, " time"],
 ) -> Any:
     """`observe(state)` after each of `counts` calls of `step(state, number)`."""
 
-    def advance(state: Any, span: Array) -> tuple[Any, Any]:
+    def advance(state: PyTree, span: Array) -> tuple[Any, Any]:
         state = jax.lax.fori_loop(span[0], span[1], lambda n, state: step(state, n), state)
         return state, observe(state)
 
@@ -81,9 +81,11 @@ def stepped(
     return jax.lax.scan(advance, state, jnp.stack([jnp.pad(counts[:-1], (1, 0)), counts], 1))[1]
 
 
-def replicated(run: Callable[[PRNGKeyArray], Any], replicas: int, key: Any, message: str) -> Any:
+def replicated(
+    run: Callable[[PRNGKeyArray], Any], replicas: int, key: PRNGKeyArray | int | None, message: str
+) -> Any:
     """What `run` returns, with an Estimate over independent runs in place of each array."""
-    keys = jax.random.split(as_key(key), whole(replicas, "replicas"))
+    keys = jax.random.split(as_key(key), as_int(replicas, "replicas"))
     found = jax.lax.map(run, keys)
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(found)]).all()
     return jax.tree.map(mean_of, required(found, finite, message))

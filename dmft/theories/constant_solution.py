@@ -13,11 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from ..problem._arrays import Scalar, contract, divide, frozen, precision, real, root, scalar, whole
+from ..problem._arrays import (
+    Numbers,
+    Scalar,
+    as_int,
+    contract,
+    divide,
+    frozen,
+    precision,
+    real,
+    root,
+    scalar,
+)
 from ..problem._tasks import Task
-from ..solvers._estimate import Estimate
+from ..results._estimate import Estimate
+from ..results._solution import Solution
 from ..solvers._sampling import normal
-from ..solvers._solution import Solution
 from ._time import Times, as_times, integrate, replicated, required
 
 __all__ = [
@@ -48,14 +59,21 @@ class Trajectory(eqx.Module):
 
 
 def hierarchy(levels: int = 3) -> tuple[Rows, Rows]:
-    """x and y for 2^levels items: one-hot inputs, and an output for every node of a binary tree
-    below its root. The outputs come in groups of 2, 4, 8 and so on."""
-    items = 2 ** whole(levels, "levels")
+    """Make 2^levels items, with one-hot inputs and an output for every node of a binary tree
+    below its root. The outputs come in groups of 2, 4, 8 and so on.
+
+    Args:
+        levels: the depth of the tree.
+
+    Returns:
+        The pair x and y.
+    """
+    items = 2 ** as_int(levels, "levels")
     nodes = [np.repeat(np.eye(2**n), items // 2**n, axis=0) for n in range(1, levels + 1)]
     return jnp.eye(items), jnp.asarray(np.hstack(nodes))
 
 
-def _examples(x: Any, y: Any, bias: bool) -> tuple[Rows, Rows]:
+def _examples(x: Numbers, y: Numbers, bias: bool) -> tuple[Rows, Rows]:
     task = Task(x, y)
     return jnp.pad(
         task.x.reshape(len(task.x), -1), ((0, 0), (0, int(bias))), constant_values=1
@@ -67,15 +85,15 @@ def _loss(outputs: Array, y: Rows) -> Array:
 
 
 def trajectory(
-    x: Any,
-    y: Any,
-    times: Any,
+    x: Numbers,
+    y: Numbers,
+    times: Numbers,
     bias: bool = True,
     initial_strength: ArrayLike = 1e-4,
     *,
     deep: bool = True,
 ) -> Trajectory:
-    """The exact dynamics, when x xᵀ and y yᵀ commute. Each mode's strength goes to s/d:
+    """Solve the dynamics exactly, when x xᵀ and y yᵀ commute. Each mode's strength goes to s/d:
 
         deep      (s/d) / (1 − (1 − s/(d a₀)) e^(−2st))
         shallow   (s/d) (1 − e^(−dt)) + a₀ e^(−dt)
@@ -83,9 +101,15 @@ def trajectory(
     Derivatives in `x` and `y` are of first order, and for changes that keep them commuting.
 
     Args:
+        x: the inputs, [example, input].
+        y: the targets, [example, output].
+        times: when to record.
         bias: whether a constant 1 is appended to each input.
         initial_strength: a₀, of every mode.
         deep: whether the network is W₂ W₁ x, or W x.
+
+    Returns:
+        The loss and the outputs at each time, and each mode's s and d.
     """
     start = scalar(initial_strength, "initial_strength", minimum=1e-30 if deep else 0.0)
     found, commute = _modes(*_examples(x, y, bias), as_times(times), start, bool(deep))
@@ -139,9 +163,9 @@ def _modes(
 
 
 def simulate(
-    x: Any,
-    y: Any,
-    times: Any,
+    x: Numbers,
+    y: Numbers,
+    times: Numbers,
     bias: bool = True,
     initial_strength: ArrayLike = 1e-4,
     *,
@@ -150,10 +174,23 @@ def simulate(
     replicas: int = 8,
     key: PRNGKeyArray | int | None = None,
 ) -> Trajectory:
-    """Gradient flow on real weights, for any data. They start as Gaussian noise, of a size that
-    gives each growing mode the strength `initial_strength` on average."""
+    """Run gradient flow on real weights, for any data. They start as Gaussian noise, of a size that
+    gives each growing mode the strength `initial_strength` on average.
+
+    Args:
+        x: the inputs, [example, input].
+        y: the targets, [example, output].
+        times: when to record.
+        bias, initial_strength, deep: as for `trajectory`.
+        width: the number of hidden neurons.
+        replicas: independent runs, whose scatter gives the error bars.
+        key: a JAX key or an integer seed.
+
+    Returns:
+        The loss and the outputs at each time, as Estimates.
+    """
     start, times = scalar(initial_strength, "initial_strength"), as_times(times)
-    sizes = (whole(width, "width"),) * bool(deep)
+    sizes = (as_int(width, "width"),) * bool(deep)
     run = eqx.Partial(_train, *_examples(x, y, bias), times, start, sizes)
     return Trajectory(
         times, *replicated(run, replicas, key, "The flow failed: rescale `x` and `y`.")
@@ -161,7 +198,7 @@ def simulate(
 
 
 @eqx.filter_jit
-def _train(x: Rows, y: Rows, times: Times, start: Scalar, hidden: Any, key: PRNGKeyArray) -> Any:
+def _train(x: Rows, y: Rows, times: Times, start: Scalar, hidden: Array, key: PRNGKeyArray) -> Any:
     sizes, keys = (x.shape[1], *hidden, y.shape[1]), jax.random.split(key)
     spread = jnp.sqrt(2 * start / hidden[0]) if hidden else start
     weights = [spread * normal(keys[n], *sizes[n : n + 2]) for n in range(len(sizes) - 1)]
@@ -176,13 +213,17 @@ def _train(x: Rows, y: Rows, times: Times, start: Scalar, hidden: Any, key: PRNG
 
 
 def true_negative_rates(
-    outputs: Any, y: Any, levels: Sequence[int] = (2, 4, 8)
+    outputs: Numbers, y: Numbers, levels: Sequence[int] = (2, 4, 8)
 ) -> Float[Array, "*time level"]:
-    """Σ (1 − f)(1 − y) / Σ (1 − y) over each level's outputs, averaged over the examples.
+    """Compute Σ (1 − f)(1 − y) / Σ (1 − y) over each level's outputs, averaged over the examples.
 
     Args:
         outputs: [..., example, output], for targets `y` of 0 and 1.
+        y: the targets, [example, output].
         levels: how many outputs each level has.
+
+    Returns:
+        The rates, [..., level].
     """
     outputs, absent = real(outputs, "outputs"), 1 - real(y, "y")
     if outputs.shape[-2:] != absent.shape or sum(levels) != absent.shape[-1]:
@@ -196,11 +237,20 @@ def true_negative_rates(
 
 
 def ntk(
-    x: Any, first: Any, bias: Any, second: Any
+    x: Numbers, first: Numbers, bias: Numbers, second: Numbers
 ) -> Float[Array, "example output example output"]:
-    """The NTK of W₂ (W₁ x + b₁) + b₂, for `first` [hidden, input] and `second` [output, hidden]:
+    """Compute the NTK of W₂ (W₁ x + b₁) + b₂:
 
     W₂ W₂ᵀ ⊗ (x xᵀ + 1) + I ⊗ (h hᵀ + 1)
+
+    Args:
+        x: the inputs, [example, input].
+        first: W₁, [hidden, input].
+        bias: b₁.
+        second: W₂, [output, hidden].
+
+    Returns:
+        The kernel, [example, output, example, output].
     """
     x, second = real(x, "x"), real(second, "second")
     h = contract("id,nd->in", x, real(first, "first")) + real(bias, "bias")
@@ -210,10 +260,16 @@ def ntk(
 
 
 def distance(solution: Solution) -> Estimate:
-    """[time, task]: the RMS distance of any Solution's outputs from the task's mean target, over
+    """Measure the RMS distance of any Solution's outputs from the task's mean target, over
     the length of that mean. It starts at 1, and is 0 at the constant solution.
 
     Under cross-entropy the outputs are the probabilities, and so it starts elsewhere.
+
+    Args:
+        solution: what `solve` returned.
+
+    Returns:
+        An Estimate, [time, task].
     """
     heads, targets = solution._context["heads"], solution.targets
     tasks = [solution.examples(task) for task in range(len(solution.task_sizes))]

@@ -6,26 +6,34 @@ The network is `MLP(activation="linear", richness=γ)`, and `dmft.data.similar` 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from ..problem._arrays import known, real, whole
+from ..problem._arrays import as_int, concrete_or_none, real
 
 __all__ = ["forgetting", "residual", "transfer_loss"]
 
 
 def _similarity(value: ArrayLike) -> Array:
     rho = real(value, "similarity", minimum=-1.0)
-    if known(jnp.any(rho > 1)):
+    if concrete_or_none(jnp.any(rho > 1)):
         raise ValueError(f"`similarity` must lie between -1 and 1, not {value}")
     return rho
 
 
 def residual(*, similarity: ArrayLike, richness: ArrayLike, target_norm: ArrayLike = 1.0) -> Array:
-    """δ = y − |f₁|, the first task's error after the second, where y = `target_norm`.
+    """Compute δ = y − |f₁|, the first task's error after the second, where y = `target_norm`.
 
     With c = √(1 + γ² y²), and p the root of ρ γ y cosh 2p + ½ (ρ² c + 1 − ρ² + c) sinh 2p = γ y,
 
         δ = y (1 − ρ) − (1 − ρ²) [y cosh p + ρ (c − 1) sinh p / γ]
 
     At γ = 0 that is −y ρ (1 − ρ). Arguments broadcast.
+
+    Args:
+        similarity: ρ, the overlap of the two tasks' inputs.
+        richness: γ.
+        target_norm: the length of the vector of a task's targets.
+
+    Returns:
+        δ.
     """
     rho, y = _similarity(similarity), real(target_norm, "target_norm", minimum=0.0)
     reach = y * real(richness, "richness", minimum=0.0)
@@ -39,14 +47,33 @@ def residual(*, similarity: ArrayLike, richness: ArrayLike, target_norm: ArrayLi
 def forgetting(
     *, similarity: ArrayLike, richness: ArrayLike, examples: int = 4, target_norm: ArrayLike = 1.0
 ) -> Array:
-    """The first task's loss after the second, δ² / 2P, for P `examples` in each."""
+    """Compute the first task's loss after the second.
+
+    Args:
+        similarity: ρ, the overlap of the two tasks' inputs.
+        richness: γ.
+        examples: how many each task has.
+        target_norm: the length of the vector of a task's targets.
+
+    Returns:
+        δ² / 2P, for P examples and the `residual` δ.
+    """
     delta = residual(similarity=similarity, richness=richness, target_norm=target_norm)
-    return delta**2 / (2 * whole(examples, "examples"))
+    return delta**2 / (2 * as_int(examples, "examples"))
 
 
 def transfer_loss(
     *, similarity: ArrayLike, examples: int = 4, target_norm: ArrayLike = 1.0
 ) -> Array:
-    """The second task's loss after the first, y² (1 − ρ)² / 2P, at every richness."""
+    """Compute the second task's loss after the first, which is the same at every richness.
+
+    Args:
+        similarity: ρ, the overlap of the two tasks' inputs.
+        examples: how many each task has.
+        target_norm: the length of the vector of a task's targets.
+
+    Returns:
+        y² (1 − ρ)² / 2P, for P examples.
+    """
     y = real(target_norm, "target_norm", minimum=0.0)
-    return (y * (1 - _similarity(similarity))) ** 2 / (2 * whole(examples, "examples"))
+    return (y * (1 - _similarity(similarity))) ** 2 / (2 * as_int(examples, "examples"))

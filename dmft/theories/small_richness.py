@@ -12,9 +12,9 @@ from ..problem._arrays import Scalar
 from ..problem._networks import MLP
 from ..problem._tasks import Task
 from ..problem._training import Training
-from ..solvers._exact import Exact
-from ..solvers._record import Record
 from ..solvers._solve import solve
+from ..solvers.exact._solver import Exact
+from ..training._record import Record
 
 __all__ = ["Expansion", "expand"]
 
@@ -35,6 +35,15 @@ def expand(
     """Expand `dmft.analysis.forgetting` about richness 0, by differentiating `Exact` twice.
 
     The readout's law is symmetric, so odd orders vanish. The network's own richness is unused.
+
+    Args:
+        network: an `MLP` with the linear activation.
+        tasks: a Task, or a list of them.
+        training: a `GradientDescent` or a `GradientFlow`.
+        score: a loss, as `dmft.analysis.forgetting` names it.
+
+    Returns:
+        CF₀ and CF₂.
     """
     if network.activation.name != "linear":
         raise ValueError(f"The expansion needs a linear network, not {network.activation.name}")

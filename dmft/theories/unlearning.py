@@ -19,8 +19,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from ..equations._gaussian import normal_quadrature
-from ..problem._activations import as_activation
-from ..problem._arrays import Scalar, contract, divide, known, precision, real, scalar, whole
+from ..problem._activations import Elementwise, as_activation
+from ..problem._arrays import (
+    Numbers,
+    Scalar,
+    as_int,
+    concrete_or_none,
+    contract,
+    divide,
+    precision,
+    real,
+    scalar,
+)
 from ..solvers._sampling import normal
 from ._time import Times, as_times, integrate, replicated, required, stepped
 
@@ -43,6 +53,9 @@ _HIGHEST = 24  # k! c_k² stays within float32
 _FAILED = "The equations could not be integrated this far: use shorter `times`, or float64."
 
 
+Hermite = Numbers | str | Elementwise  # coefficients, or an activation to expand
+
+
 def _polynomials(x: Any, order: int) -> list[Any]:
     """He₀ to He_order."""
     found = [1 + 0 * x, x]
@@ -55,26 +68,34 @@ def _factorials(order: int) -> np.ndarray:
     return np.array([float(math.factorial(k)) for k in range(1, order + 1)])
 
 
-def hermite(activation: Any, *, order: int = 16, center: bool = False) -> Coefficients:
-    """c₁ to c_order. It warns if they miss more than a thousandth of the variance.
+def hermite(
+    activation: str | Elementwise, *, order: int = 16, center: bool = False
+) -> Coefficients:
+    """Expand an activation. This warns if it misses more than a thousandth of the variance.
 
     Args:
+        activation: a name or a function.
+        order: how many terms to keep.
         center: subtract the activation's mean. Without it, a constant term is an error.
+
+    Returns:
+        The coefficients c₁ to c_order.
     """
-    if whole(order, "order") > _HIGHEST:
+    if as_int(order, "order") > _HIGHEST:
         raise ValueError(f"`order` must be at most {_HIGHEST}, not {order}")
     (x, weights), roots = normal_quadrature(), np.sqrt(_factorials(order))
     values = as_activation(activation)(jnp.asarray(x))
     mean = jnp.sum(weights * values)
     variance = jnp.sum(weights * (values - mean) ** 2)
-    if not center and known(mean**2 > 1e-10 * variance):
+    if not center and concrete_or_none(mean**2 > 1e-10 * variance):
         raise ValueError(
-            f"The activation has a constant Hermite term, its mean of {known(mean):.3g}, and the "
+            f"The activation has a constant Hermite term, "
+            f"its mean of {concrete_or_none(mean):.3g}, and the "
             "equations have none: pass `hermite(activation, center=True)` in its place"
         )
     basis = weights * np.stack(_polynomials(x, order)[1:]) / roots[:, None]
     found = contract("kx,x->k", jnp.asarray(basis), values - mean)
-    missed = known(1 - divide(jnp.sum(found**2), variance))
+    missed = concrete_or_none(1 - divide(jnp.sum(found**2), variance))
     if missed is not None and missed > 1e-3:
         warnings.warn(f"{order} Hermite terms miss {missed:.2%} of the variance", stacklevel=2)
     # Rounding must not pass for a term: the first one that is not 0 decides the exponent.
@@ -82,7 +103,7 @@ def hermite(activation: Any, *, order: int = 16, center: bool = False) -> Coeffi
     return (found - jax.lax.stop_gradient(noise)) / roots
 
 
-def _coefficients(value: Any, name: str) -> Coefficients:
+def _coefficients(value: Numbers, name: str) -> Coefficients:
     if callable(value) or isinstance(value, str):
         return hermite(value)
     found = jnp.atleast_1d(real(value, name))
@@ -132,7 +153,7 @@ class _Pair(NamedTuple):
 
     def mirrored(self) -> "_Pair":
         """With s₁ > 0, so that the alignment grows upwards."""
-        if known(self.s[0] == 0):
+        if concrete_or_none(self.s[0] == 0):
             raise ValueError(
                 "The student and the teacher must both have a He₁ term: without it the alignment "
                 "never leaves 0"
@@ -154,7 +175,7 @@ class Trajectory(eqx.Module):
     def exponent(self) -> Scalar:
         """The fitted power in a ∝ τ^power, over the last decade of `times`."""
         late = self.times >= self.times[-1] / 10
-        if known(late.sum() < 2):
+        if concrete_or_none(late.sum() < 2):
             raise ValueError("The fit needs at least two `times` in the last decade")
         x = jnp.log(jnp.where(late, self.times, 1))
         x = late * (x - x.sum() / late.sum())
@@ -162,8 +183,20 @@ class Trajectory(eqx.Module):
         return jnp.sum(x * jnp.log(jnp.where(late, scale, 1))) / jnp.sum(x * x)
 
 
-def trajectory(student: Any, teacher: Any, initial_scale: ArrayLike, times: Any) -> Trajectory:
-    """Solve the equations from R = 0 and a = `initial_scale`."""
+def trajectory(
+    student: Hermite, teacher: Hermite, initial_scale: ArrayLike, times: Numbers
+) -> Trajectory:
+    """Solve the equations from R = 0 and a = `initial_scale`.
+
+    Args:
+        student: the student's Hermite coefficients, or an activation.
+        teacher: the teacher's, in the same forms.
+        initial_scale: a at time 0.
+        times: when to record.
+
+    Returns:
+        The alignment, the scale and the loss at each time.
+    """
     start = scalar(initial_scale, "initial_scale", minimum=None)
     path, ok = _solve(_Pair.of(student, teacher), start, as_times(times))
     return required(path, ok, _FAILED)
@@ -189,19 +222,49 @@ def _follow(pair: _Pair, scale: Scalar, times: Times) -> tuple[Trajectory, Bool[
     return Trajectory(times, r, a, a * a * t / 2 - a * s), ok
 
 
-def velocity(student: Any, teacher: Any, alignment: Any, scale: Any) -> tuple[Array, Array]:
-    """dR/dτ and da/dτ. Arguments broadcast."""
+def velocity(
+    student: Hermite, teacher: Hermite, alignment: Numbers, scale: Numbers
+) -> tuple[Array, Array]:
+    """Evaluate the equations. The alignment and the scale broadcast.
+
+    Args:
+        student: the student's Hermite coefficients, or an activation.
+        teacher: the teacher's, in the same forms.
+        alignment: R, the cosine between a neuron's weights and the teacher's.
+        scale: a.
+
+    Returns:
+        The pair dR/dτ and da/dτ.
+    """
     return _Pair.of(student, teacher).velocity((real(alignment, "alignment"), real(scale, "scale")))
 
 
-def critical_manifold(student: Any, teacher: Any, alignment: Any) -> Array:
-    """a = 2S′/T′, on which the fast alignment rests."""
+def critical_manifold(student: Hermite, teacher: Hermite, alignment: Numbers) -> Array:
+    """Find the scale at which the fast alignment rests.
+
+    Args:
+        student: the student's Hermite coefficients, or an activation.
+        teacher: the teacher's, in the same forms.
+        alignment: R, the cosine between a neuron's weights and the teacher's.
+
+    Returns:
+        a = 2S′/T′.
+    """
     _, s_slope, _, t_slope = _Pair.of(student, teacher).sums(real(alignment, "alignment"))
     return 2 * s_slope / t_slope
 
 
-def slow_flow(student: Any, teacher: Any, alignment: Any) -> Array:
-    """da/dτ = S − 2S′ T/T′ on the critical manifold. Above 0, a grows and the alignment falls."""
+def slow_flow(student: Hermite, teacher: Hermite, alignment: Numbers) -> Array:
+    """Compute the flow on the critical manifold. Above 0, a grows and the alignment falls.
+
+    Args:
+        student: the student's Hermite coefficients, or an activation.
+        teacher: the teacher's, in the same forms.
+        alignment: R, the cosine between a neuron's weights and the teacher's.
+
+    Returns:
+        da/dτ = S − 2S′ T/T′.
+    """
     return _Pair.of(student, teacher).slow_flow(real(alignment, "alignment"))
 
 
@@ -215,7 +278,16 @@ class Asymptote(eqx.Module):
     prefactor: Scalar
 
 
-def asymptote(student: Any, teacher: Any) -> Asymptote:
+def asymptote(student: Hermite, teacher: Hermite) -> Asymptote:
+    """Expand the slow flow at small alignment.
+
+    Args:
+        student: the student's Hermite coefficients, or an activation.
+        teacher: the teacher's, in the same forms.
+
+    Returns:
+        Its leading term, and the power law that the scale then follows.
+    """
     return _asymptote(_Pair.of(student, teacher).mirrored())
 
 
@@ -230,11 +302,19 @@ def _asymptote(pair: _Pair) -> Asymptote:
     return Asymptote(coefficient, order, grows / (order + 1), grows * power ** (1 / (order + 1)))
 
 
-def unlearns(student: Any, teacher: Any, initial_scale: ArrayLike) -> Bool[Array, ""]:
-    """The verdict: whether the alignment returns to 0 while the scale grows for ever.
+def unlearns(student: Hermite, teacher: Hermite, initial_scale: ArrayLike) -> Bool[Array, ""]:
+    """Decide whether the alignment returns to 0 while the scale grows for ever.
 
     It follows the fast stage, and then reads the sign of the slow flow all the way down to R = 0,
     so it does not depend on a horizon.
+
+    Args:
+        student: the student's Hermite coefficients, or an activation.
+        teacher: the teacher's, in the same forms.
+        initial_scale: a at time 0.
+
+    Returns:
+        True if it does.
     """
     pair = _Pair.of(student, teacher).mirrored()
     start = scalar(initial_scale, "initial_scale", minimum=1e-12)
@@ -257,8 +337,24 @@ def simulate(
     replicas: int = 4,
     key: PRNGKeyArray | int | None = None,
 ) -> Trajectory:
-    """Real SGD on fresh batches, with τ = `step` × steps and each u_i normalised after its step."""
-    sizes = whole(width, "width"), whole(dimension, "dimension"), whole(batch_size, "batch_size")
+    """Run real SGD on fresh batches, with each u_i normalised after its step.
+
+    Args:
+        student: the student's Hermite coefficients, or an activation.
+        teacher: the teacher's, in the same forms.
+        initial_scale: a at time 0.
+        times: when to record.
+        width: the number of hidden neurons.
+        dimension: the number of inputs.
+        batch_size: the examples in a step.
+        step: the learning rate, so that τ = `step` × steps.
+        replicas: independent runs, whose scatter gives the error bars.
+        key: a JAX key or an integer seed.
+
+    Returns:
+        The alignment, the scale and the loss at each time, as Estimates.
+    """
+    sizes = as_int(width, "width"), as_int(dimension, "dimension"), as_int(batch_size, "batch_size")
     both = _coefficients(student, "student"), _coefficients(teacher, "teacher")
     rate, times = scalar(step, "step", minimum=1e-12), as_times(times)
     start = scalar(initial_scale, "initial_scale", minimum=None)

@@ -297,6 +297,6 @@ def test_the_commands_cache_is_bounded_quiet_and_optional(tmp_path):
     for out, cache in (("cold", "cache"), ("warm", "cache"), ("unusable", "s.toml")):
         own = environment | dict(XDG_CACHE_HOME=str(tmp_path / cache))
         ran = subprocess.run([*command, out], cwd=tmp_path, env=own, capture_output=True, text=True)
-        assert (ran.returncode, ran.stderr) == (0, "[1/1] richness = 0.1\n")
+        assert (ran.returncode, ran.stderr.strip()) == (0, "[1/1] richness = 0.1")
     # JAX notes when an entry was used only if it is to evict.
     assert list(tmp_path.glob("cache/dmft/compiled/*-atime")) or sys.platform != "linux"

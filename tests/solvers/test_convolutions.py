@@ -8,7 +8,7 @@ from cases import ENDS
 
 import dmft
 from dmft.problem._problem import assemble
-from dmft.solvers._convolutional import Convolutional
+from dmft.solvers.finite._convolutional import Convolutional
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 WIDTH, OUTPUTS = 6, 4

@@ -54,7 +54,7 @@ def test_explicit_axes_are_refused():
 )
 def test_a_solve_and_its_gradient_lower_for_accelerators(solver, depth, platform, monkeypatch):
     """With no host callback, no float64, and every product at full precision."""
-    monkeypatch.setattr("dmft.solvers._sharding._on_cpu", lambda: False)
+    monkeypatch.setattr("dmft.solvers._sharding.on_cpu", lambda: False)
     tasks = random_tasks()
 
     def loss(richness):
@@ -89,7 +89,7 @@ def test_the_faults_of_a_lowered_program_are_found():
 
 
 def test_replicas_side_by_side_as_on_an_accelerator_meet_a_reference(monkeypatch):
-    monkeypatch.setattr("dmft.solvers._sharding._on_cpu", lambda: False)
+    monkeypatch.setattr("dmft.solvers._sharding.on_cpu", lambda: False)
     case, problem = reference("one_layer_relu")
     solution = dmft.solve(*problem, dmft.Causal(samples=2048, replicas=32), record=ENDS)
     assert reference_error(case, solution) < case["tolerance_rms"]

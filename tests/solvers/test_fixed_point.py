@@ -80,7 +80,9 @@ def test_a_subclass_adds_a_term(solver):
 class Unresponsive(dmft.SaddlePoint):
     def _probe(self, order, signals, window):
         paths, *reactions = super()._probe(order, signals, window)
-        paths = dataclasses.replace(paths, reflexes=jax.tree.map(jnp.zeros_like, paths.reflexes))
+        paths = dataclasses.replace(
+            paths, equal_time_responses=jax.tree.map(jnp.zeros_like, paths.equal_time_responses)
+        )
         return paths, *jax.tree.map(jnp.zeros_like, reactions)
 
 

@@ -50,7 +50,7 @@ def test_the_same_under_jit_vmap_and_jvp():
 
 
 @slow
-def test_an_arrays_derivative_is_that_of_real_networks_with_the_smoothed_relu():
+def test_an_arrays_derivative_is_that_of_the_smoothed_relu():
     def of_targets(y, **options):
         tasks = [dmft.Task(task.x, part) for task, part in zip(TASKS, y, strict=True)]
         return loss(tasks=tasks, **options)
@@ -63,9 +63,8 @@ def test_an_arrays_derivative_is_that_of_real_networks_with_the_smoothed_relu():
     y = jnp.stack([task.y for task in TASKS])
     value, gradient = jax.value_and_grad(of_targets)(y)
     assert value == approx(loss(), abs=1e-6)
-    real = dmft.FiniteWidth(width=16384, replicas=16)
-    expected = jax.grad(of_targets)(y, solver=real, activation=smoothed)
-    assert rms(gradient, expected) < 0.02 * rms(expected)
+    expected = jax.grad(of_targets)(y, activation=smoothed)  # plain autodiff, on the same draws
+    assert rms(gradient, expected) < 0.002 * rms(expected)
     # Targets × s is richness × s with the loss × s², so y·∇ = 2 loss + γ ∂/∂γ. Naive is 7% off.
     truth = 2 * CASE["value"] + CASE["derivative_in_richness"]
     assert jnp.vdot(gradient, y) == approx(truth, rel=0.03)

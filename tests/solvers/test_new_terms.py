@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ENDS, random_tasks, rms
+from cases import ENDS, assert_agree, random_tasks, rms
 
 import dmft
 
@@ -53,6 +53,25 @@ def test_a_velocity_sees_weights_whether_examples_or_inputs_are_fewer(equations,
     solver = solver(samples=4096, replicas=8, equations=equations)
     found = dmft.solve(dmft.MLP(activation="tanh"), task, TRAINING, solver, record=ENDS)
     assert rms(found.outputs[-1, :, 0], plain_network(task, RULES[equations])) < 0.005
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*dense matrices")
+@pytest.mark.parametrize("depth", [1, 2])
+def test_real_networks_check_new_equations(depth):
+    class Changed(dmft.SaddlePoint):
+        def signal(self, batch, outputs):
+            return jnp.clip(super().signal(batch, outputs), -0.15, 0.15)
+
+        def velocity(self, neurons, signal, gradients):
+            free = super().velocity(neurons, signal, [2 * g for g in gradients])
+            return jax.tree.map(lambda v, u: v - 0.5 * u, free, neurons.parameters)
+
+    network = dmft.MLP(depth=depth, activation="tanh", bias_scale=0.4, output_bias_scale=0.5)
+    problem = network, random_tasks(), TRAINING
+    limit = dmft.solve(*problem, dmft.Causal(samples=512, equations=Changed), record=ENDS)
+    real = dmft.FiniteWidth(width=512, replicas=48, equations=Changed)
+    assert_agree(limit, dmft.solve(*problem, real, record=ENDS))
 
 
 def test_at_depth_a_velocity_sees_dense_matrices_whatever_the_rank():

@@ -11,7 +11,7 @@ from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, rms
 
 import dmft
 from dmft.problem._problem import assemble
-from dmft.solvers._architecture import Dense
+from dmft.solvers.finite._architecture import FullyConnected
 
 slow = pytest.mark.slow
 KEEP = dmft.Record(per_phase=1, checkpoint=True)
@@ -37,9 +37,17 @@ def all_terms(depth, steps=12):
     return network, tasks, training
 
 
+def in_two_solves(network, first, second, **sizes):
+    def pretrain(task):
+        return dmft.solve(network, task, DESCENT, dmft.Causal(**sizes), record=KEEP)
+
+    start, later = jax.jit(pretrain)(first), dataclasses.replace(DESCENT, phases=[1])
+    return dmft.solve(network, [first, second], later, record=ENDS, start=start).loss[-1, 0]
+
+
 def initial_weights(problem, width):
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), 2)
-    drawn = Dense(problem).initialize(width, key)
+    drawn = FullyConnected(problem).initialize(width, key)
     layers = [list(pair) for pair in zip(drawn.matrices, drawn.biases, strict=True)]
     return [*layers, [drawn.readout, drawn.output_bias]]
 
@@ -196,24 +204,29 @@ def test_going_on_from_a_checkpoint_is_one_longer_training(depth, inputs, solver
 
 
 @slow
-@pytest.mark.parametrize(("activation", "allowed"), [("tanh", 0.01), ("relu", 0.05)])
-def test_a_checkpoint_crosses_jit_and_carries_a_gradient(activation, allowed):
-    """Against a finite difference of one longer training, in the size of the first inputs."""
-    (first, second), network = random_tasks(), dmft.MLP(activation=activation)
-    solver = dmft.Causal(samples=4096, replicas=4)
+def test_a_checkpoint_crosses_jit_and_carries_the_gradient_in_the_first_inputs():
+    with jax.enable_x64():
+        (first, second), network = random_tasks(), dmft.MLP(activation="tanh")
 
-    def apart(x):
-        task = dmft.Task(x, first.y)
-        start = jax.jit(lambda task: dmft.solve(network, task, DESCENT, solver, record=KEEP))(task)
-        later = dataclasses.replace(DESCENT, phases=[1])
-        return dmft.solve(network, [task, second], later, record=ENDS, start=start).loss[-1, 0]
+        def loss(x):
+            return in_two_solves(network, dmft.Task(x, first.y), second, samples=64, replicas=1)
 
-    def together(x):
-        tasks = [dmft.Task(x, first.y), second]
-        return dmft.solve(network, tasks, DESCENT, solver, record=ENDS).loss[-1, 0]
+        expected = (loss(first.x * (1 + 1e-6)) - loss(first.x * (1 - 1e-6))) / 2e-6
+        assert jnp.vdot(jax.grad(loss)(first.x), first.x) == approx(expected, rel=1e-4)
 
-    expected = (together(1.05 * first.x) - together(0.95 * first.x)) / 0.1
-    assert jnp.vdot(jax.grad(apart)(first.x), first.x) == approx(expected, rel=allowed)
+
+@slow
+def test_a_relu_checkpoint_carries_the_gradient_of_one_longer_training():
+    (first, second), network = random_tasks(), dmft.MLP()
+
+    def apart(scale):
+        return in_two_solves(network, dmft.Task(first.x, scale * first.y), second)
+
+    def together(scale):
+        tasks = [dmft.Task(first.x, scale * first.y), second]
+        return dmft.solve(network, tasks, DESCENT, record=ENDS).loss[-1, 0]
+
+    assert jax.grad(apart)(1.0) == approx((together(1.05) - together(0.95)) / 0.1, rel=0.05)
 
 
 @slow

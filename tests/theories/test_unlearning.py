@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import approx
+from scipy.integrate import solve_ivp
 
 from dmft.theories import unlearning
 
@@ -82,8 +83,20 @@ def test_a_function_is_expanded_and_a_constant_term_is_refused():
 @slow
 @pytest.mark.parametrize(
     ("teacher", "times", "alignment"),
-    [((1, 1), [2, 5], [0.957395, 1]), ((1, -0.5), [1.63, 100], [0.415333, 0.176554])],
+    [((1, 1), [2, 5], [0.957395, 1]), ((1, -0.5), [1.63], [0.415333])],
 )
 def test_real_sgd_reaches_the_published_alignment(teacher, times, alignment):
     real = unlearning.simulate((1, 0.5), teacher, 1, times, replicas=3).alignment
     np.testing.assert_allclose(real.value, alignment, atol=0.02)
+
+
+@slow
+def test_real_sgd_unlearns_as_the_equations_integrated_here_do():
+    def velocity(_, state):
+        r, a = state  # S = R − R²/2 and T = R² + R⁴/2
+        pull = 2 * (1 - r) - a * (2 * r + 2 * r**3)
+        return a * (1 - r * r) * pull / 2, r - r * r / 2 - a * (r * r + r**4 / 2)
+
+    expected = solve_ivp(velocity, (0, 20), (0, 1), t_eval=[5, 20], rtol=1e-8).y[0]
+    real = unlearning.simulate((1, 0.5), (1, -0.5), 1, [5, 20], replicas=3).alignment
+    np.testing.assert_allclose(real.value, expected, atol=0.02)

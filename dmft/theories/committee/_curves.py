@@ -5,9 +5,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from ...problem._arrays import contract, covariance, divide, known, real, root
+from ...problem._arrays import Numbers, concrete_or_none, contract, covariance, divide, real, root
 from .._time import Times, as_times, integrate, required
 from ._equations import Folding, Gaussian, Manifold, errors
 from ._setting import Machine, joint, machine
@@ -42,7 +42,7 @@ def observed(machine: Machine, Q: Array, R: Array, heads: Array, error: Array) -
     return error, Q, R, divide(R, root(jnp.outer(jnp.diag(Q), jnp.diag(machine.T)))), heads
 
 
-def checked(Q: Any, R: Any, T: Any, rate: Any, options: dict[str, Any]) -> Machine:
+def checked(Q: Numbers, R: Numbers, T: Numbers, rate: Numbers, options: dict[str, Any]) -> Machine:
     found = machine(Q, R, T, rate, options)
     if found.setting.latent_ratio is not None:
         covariance(
@@ -52,11 +52,11 @@ def checked(Q: Any, R: Any, T: Any, rate: Any, options: dict[str, Any]) -> Machi
 
 
 def learning_curve(
-    Q: Any,
-    R: Any,
-    T: Any,
+    Q: Numbers,
+    R: Numbers,
+    T: Numbers,
     learning_rate: ArrayLike,
-    times: Any,
+    times: Numbers,
     *,
     throw: bool = True,
     **setting: Any,
@@ -64,9 +64,17 @@ def learning_curve(
     """Solve the equations from the overlaps Q [K, K], R [K, M] and T [M, M] at time 0.
 
     Args:
+        Q: the student's overlaps with itself, [K, K].
+        R: its overlaps with the teacher, [K, M].
+        T: the teacher's overlaps with itself, [M, M].
+        learning_rate: η.
+        times: when to record.
         throw: whether an unstable rate raises `SolveError`. If not, the curve is NaN from where
             it overflowed, if it did.
         setting: the arguments of `Setting`.
+
+    Returns:
+        The error and the overlaps at each time.
     """
     found = checked(Q, R, T, learning_rate, setting)
     curve, ok = _solve(found, as_times(times))
@@ -74,7 +82,7 @@ def learning_curve(
         return curve
     if set(setting) <= {"activation", "noise"} and _matched(found):
         limit = stable_rate(found.T)
-        seen = known(limit)
+        seen = concrete_or_none(limit)
         bound = "`largest_stable_rate`" if seen is None else f"{seen:.4g}"
         message = (
             f"The `learning_rate` is unstable: above {bound} the student cannot settle on the "
@@ -97,7 +105,7 @@ def _solve(machine: Machine, times: Times) -> tuple[Curve, Bool[Array, ""]]:
     )
     edges = jnp.concatenate([jnp.zeros(1), switches, times[-1:]])
 
-    def train(state: Any, task: Array) -> tuple[Any, Any]:
+    def train(state: PyTree, task: Array) -> tuple[Any, Any]:
         own = jnp.append(times, edges[task + 1]) - edges[task]
         own = jnp.where(own > own[-1], own[-1], jnp.where(own < 0, 0, own))
         path, ok = integrate(lambda state: state.velocity(machine, task), state, own)
@@ -106,7 +114,7 @@ def _solve(machine: Machine, times: Times) -> tuple[Curve, Bool[Array, ""]]:
     paths, ok = jax.lax.scan(train, start, jnp.arange(setting._tasks))[1]
     which = jnp.sum(times[:, None] > switches, axis=1), jnp.arange(len(times))
 
-    def observe(state: Any) -> tuple[Array, ...]:
+    def observe(state: PyTree) -> tuple[Array, ...]:
         Q, R = state.overlaps(machine)
         error = errors(machine, joint(Q, R, machine.T), state.heads)
         return observed(machine, Q, R, state.heads, error)
@@ -117,8 +125,17 @@ def _solve(machine: Machine, times: Times) -> tuple[Curve, Bool[Array, ""]]:
     return curve, ok.all() & ~(huge & jnp.all(curve.error[-1] > observe(start)[0]))
 
 
-def mix(Q: Any, R: Any, mixing: Any) -> tuple[Float[Array, "K K"], Float[Array, "K M"]]:
-    """The overlaps after one round of gossip, in which worker a takes Σ_b mixing[a, b] w_b."""
+def mix(Q: Numbers, R: Numbers, mixing: Numbers) -> tuple[Float[Array, "K K"], Float[Array, "K M"]]:
+    """Apply one round of gossip, in which worker a takes Σ_b mixing[a, b] w_b.
+
+    Args:
+        Q: the student's overlaps with itself, [K, K].
+        R: its overlaps with the teacher, [K, M].
+        mixing: [worker, worker].
+
+    Returns:
+        The new Q and R.
+    """
     Q, R, mixing = covariance(Q, "Q"), real(R, "R"), real(mixing, "mixing")
     if mixing.ndim != 2 or len(mixing) != mixing.shape[1] or len(Q) % len(mixing):
         raise ValueError(f"`mixing` must be square, and divide {len(Q)} units: not {mixing.shape}")

@@ -1,11 +1,11 @@
 """Saad and Solla's equations, for Gaussian inputs and for those on a hidden manifold."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from ...equations._gaussian import normal_quadrature
 from ...problem._arrays import contract
@@ -38,7 +38,7 @@ class Drift(NamedTuple):
     heads: Float[Array, "task student"]
 
 
-def drift(machine: Machine, c: Array, heads: Array, task: Any) -> Drift:
+def drift(machine: Machine, c: Array, heads: Array, task: ArrayLike) -> Drift:
     setting, units, v = machine.setting, len(machine.Q), heads[task]
     e = contract("wi,wc->ic", machine.members, _mismatch(machine, v, machine.teacher_heads[task]))
     values, slopes, bent = (x[:units] for x in pairs(setting.activation, c))
@@ -78,7 +78,7 @@ class Gaussian(NamedTuple):
     def overlaps(self, machine: Machine) -> tuple[Array, Array]:
         return self.Q, self.R
 
-    def velocity(self, machine: Machine, task: Any) -> "Gaussian":
+    def velocity(self, machine: Machine, task: ArrayLike) -> "Gaussian":
         c, units = joint(self.Q, self.R, machine.T), len(self.Q)
         found = drift(machine, c, self.heads, task)
         pull = machine.rate * _times(found.gain, c) - _times(_shrinking(machine), c[:units])
@@ -137,7 +137,7 @@ class Manifold(NamedTuple):
         b, zeta, _, _, shares = Folding.of(machine)
         return zeta * self.W + b**2 * jnp.sum(shares * self.s, 0), b * jnp.sum(shares * self.r, 0)
 
-    def velocity(self, machine: Machine, task: Any) -> "Manifold":
+    def velocity(self, machine: Machine, task: ArrayLike) -> "Manifold":
         b, zeta, delta, rho, _ = Folding.of(machine)
         c, units, shrink = (
             joint(*self.overlaps(machine), machine.T),

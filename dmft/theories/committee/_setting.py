@@ -9,7 +9,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from ...problem._activations import Activation, as_activation
-from ...problem._arrays import Scalar, covariance, known, real, scalar, unknown_name
+from ...problem._arrays import (
+    Numbers,
+    Scalar,
+    concrete_or_none,
+    covariance,
+    real,
+    scalar,
+    unknown_name,
+)
 from ._averages import SCALES
 
 
@@ -70,7 +78,7 @@ class Setting(eqx.Module):
         self.switches = (
             None if switches is None else real(switches, "switches", minimum=0.0).ravel()
         )
-        if self.switches is not None and known(jnp.any(jnp.diff(self.switches) < 0)):
+        if self.switches is not None and concrete_or_none(jnp.any(jnp.diff(self.switches) < 0)):
             raise ValueError(f"`switches` must be in order, not {switches}")
         self.laplacian = _optional(laplacian, "laplacian")
         if self.laplacian is not None:
@@ -80,7 +88,7 @@ class Setting(eqx.Module):
         )
         self.fold = as_activation(fold) if isinstance(fold, str) else fold
         probe = np.linspace(0.1, 3, 7)
-        if known(
+        if concrete_or_none(
             jnp.any(abs(self.fold(jnp.asarray(probe)) + self.fold(jnp.asarray(-probe))) > 1e-4)
         ):
             raise ValueError("`fold` must be odd, so that the inputs have mean 0")
@@ -97,7 +105,7 @@ class Setting(eqx.Module):
 def _check_laplacian(matrix: Array) -> None:
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"`laplacian` must be [worker, worker], not shape {matrix.shape}")
-    seen = known(matrix)
+    seen = concrete_or_none(matrix)
     if seen is not None and (abs(seen.sum(axis=1)) > 1e-4 * abs(seen).max()).any():
         raise ValueError("Each row of `laplacian` must sum to 0: it is the degrees less the links")
 
@@ -131,7 +139,7 @@ def joint(Q: Array, R: Array, T: Array) -> Float[Array, "field field"]:
     return jnp.block([[Q, R], [R.T, T]])
 
 
-def machine(Q: Any, R: Any, T: Any, rate: Any, options: dict[str, Any]) -> Machine:
+def machine(Q: Numbers, R: Numbers, T: Numbers, rate: Numbers, options: dict[str, Any]) -> Machine:
     setting = Setting(**options)
     Q, R, T = (jnp.atleast_2d(real(x, name)) for x, name in zip((Q, R, T), "QRT", strict=True))
     Q, T = covariance(Q, "Q"), covariance(T, "T")

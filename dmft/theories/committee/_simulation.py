@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from ...problem._arrays import contract, root, whole
+from ...problem._arrays import Numbers, as_int, contract, root
 from ...solvers._sampling import normal
 from .._time import Times, as_times, replicated, stepped
 from ._averages import activate
@@ -19,28 +19,42 @@ _TEST_EXAMPLES = 4096
 
 
 def simulate(
-    Q: Any,
-    R: Any,
-    T: Any,
+    Q: Numbers,
+    R: Numbers,
+    T: Numbers,
     learning_rate: ArrayLike,
-    times: Any,
+    times: Numbers,
     *,
     dimension: int = 2000,
     replicas: int = 8,
     key: PRNGKeyArray | int | None = None,
     **setting: Any,
 ) -> Curve:
-    """What `learning_curve` predicts, from real students in `dimension` N that start at Q and R.
+    """Train real students that start at Q and R, to check `learning_curve`.
 
     On a hidden manifold, the error and the overlaps are measured on fresh examples.
+
+    Args:
+        Q: the student's overlaps with itself, [K, K].
+        R: its overlaps with the teacher, [K, M].
+        T: the teacher's overlaps with itself, [M, M].
+        learning_rate: η.
+        times: when to record.
+        dimension: N, the number of inputs.
+        replicas: independent runs, whose scatter gives the error bars.
+        key: a JAX key or an integer seed.
+        setting: the arguments of `Setting`.
+
+    Returns:
+        The same curve, as Estimates.
     """
     machine, times = checked(Q, R, T, learning_rate, setting), as_times(times)
     fields, ratio = len(machine.Q) + len(machine.T), machine.setting.latent_ratio
-    size = whole(dimension, "dimension", minimum=fields)
+    size = as_int(dimension, "dimension", minimum=fields)
     latent = (
         size
         if ratio is None
-        else whole(round(float(ratio) * size), "latent_ratio × dimension", minimum=fields)
+        else as_int(round(float(ratio) * size), "latent_ratio × dimension", minimum=fields)
     )
     run = eqx.Partial(_run, machine, times, size, latent)
     return Curve(times, *replicated(run, replicas, key, UNSTABLE))

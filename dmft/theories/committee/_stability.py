@@ -1,14 +1,20 @@
 """The two fixed points of an erf student with as many units as its teacher, and unit heads."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ...problem._arrays import Scalar, contract, covariance, known, scalar, whole
+from ...problem._arrays import (
+    Numbers,
+    Scalar,
+    as_int,
+    concrete_or_none,
+    contract,
+    covariance,
+    scalar,
+)
 from ._equations import Gaussian, errors
 from ._setting import Machine, Setting, joint, machine
 
@@ -27,8 +33,16 @@ class Plateau(eqx.Module):
 
 
 def plateau(units: int, learning_rate: ArrayLike) -> Plateau:
-    """For T = I, to first order in the rate. An exactly symmetric start never leaves it."""
-    k, rate = whole(units, "units", minimum=2), scalar(learning_rate, "learning_rate")
+    """Find the plateau for T = I, to first order in the rate. An exactly symmetric start stays.
+
+    Args:
+        units: K, which is also M.
+        learning_rate: η.
+
+    Returns:
+        Where it lies, and how fast the units then part.
+    """
+    k, rate = as_int(units, "units", minimum=2), scalar(learning_rate, "learning_rate")
     Q, R = (
         jnp.full((k, k), 1 / (2 * k - 1), float),
         jnp.full((k, k), (k * (2 * k - 1)) ** -0.5, float),
@@ -38,10 +52,17 @@ def plateau(units: int, learning_rate: ArrayLike) -> Plateau:
     return Plateau(Q, R, error, 2 * k * rate / (np.pi * (2 * k - 1) ** 0.5 * (2 * k + 1) ** 1.5))
 
 
-def largest_stable_rate(T: Any) -> Scalar:
-    """The rate above which the student no longer settles on a teacher of overlaps T [M, M]."""
+def largest_stable_rate(T: Numbers) -> Scalar:
+    """Find the rate above which the student no longer settles on its teacher.
+
+    Args:
+        T: the teacher's overlaps with itself, [M, M].
+
+    Returns:
+        The learning rate.
+    """
     T = covariance(jnp.atleast_2d(jnp.asarray(T)), "T")
-    seen = known(T)
+    seen = concrete_or_none(T)
     if seen is not None and np.linalg.matrix_rank(seen) < len(T):
         raise ValueError("`T` is singular: the teacher's units must be linearly independent")
     return stable_rate(T)

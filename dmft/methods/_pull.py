@@ -1,0 +1,33 @@
+"""The pull towards the weights with which a phase began."""
+
+from typing import ClassVar
+
+import optax
+from jaxtyping import PyTree
+
+from ..problem._arrays import Scalar
+from ..problem._protocol import StepInfo
+from ..problem._spaces import Space
+from ._base import Method
+
+
+class Pull(Method):
+    """Add κ (θ − θ*) to the gradient. The state is θ*."""
+
+    space: ClassVar[Space] = Space.COEFFICIENTS
+
+    def init(self, parameters: PyTree) -> PyTree:
+        return parameters
+
+    def gradient(
+        self, state: PyTree, gradient: PyTree, parameters: PyTree, info: StepInfo
+    ) -> PyTree:
+        moved = optax.tree.sub(parameters, state)
+        return optax.tree.add_scale(gradient, info.hyperparameters.pull, moved)
+
+    def end_phase(self, state: PyTree, parameters: PyTree, info: StepInfo) -> PyTree:
+        return parameters
+
+    def _penalty(self, state: PyTree, parameters: PyTree, info: StepInfo) -> Scalar:
+        squared = optax.tree.norm(optax.tree.sub(parameters, state), squared=True)
+        return info.hyperparameters.pull * squared / 2

@@ -1,0 +1,34 @@
+"""The warning that training did no better than ignoring the inputs."""
+
+import warnings
+
+import numpy as np
+
+from ..problem._arrays import concrete_or_none
+from ._solution import Solution
+
+_BARELY = 0.95  # of the constant solution's loss
+
+
+def warn_if_nothing_learned(solution: Solution) -> None:
+    """Warn if no task's training loss ever falls clearly under that of its mean target."""
+    parts = solution.loss, solution.targets, solution._context["heads"], solution.times
+    loss, targets, heads, times = map(concrete_or_none, parts)
+    if loss is None or targets is None or heads is None or times is None:
+        return
+    if solution._loss_name is None or times[-1] == 0 or not np.isfinite(loss).all():
+        return
+    constant = []
+    for rows in map(solution.examples, range(len(solution.task_sizes))):
+        y = targets[rows][:, heads[rows][0]].astype(float)
+        shares = y.mean(axis=0)[y.mean(axis=0) > 0]
+        squared = solution._loss_name == "squared"
+        constant.append(y.var(axis=0).sum() / 2 if squared else -np.sum(shares * np.log(shares)))
+    floor = np.array(constant)
+    if (floor > 0).all() and (loss.min(axis=0) >= _BARELY * floor).all():
+        warnings.warn(
+            "Training did no better than the constant solution, which predicts each task's mean "
+            "target whatever the input. It may need more steps or another `learning_rate`; or the "
+            "inputs may hold an identifier, or columns of very different sizes.",
+            stacklevel=4,
+        )

@@ -1,0 +1,65 @@
+"""A number with its error bar."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..problem._arrays import Numbers, root
+
+
+class Estimate(eqx.Module):
+    """A value and its standard error over `replicas`. With one replica, `stderr` is None."""
+
+    value: Float[Array, "*shape"]
+    stderr: Float[Array, "*shape"] | None
+    replicas: int = eqx.field(static=True)
+
+    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        """The confidence interval, from Student's t distribution."""
+        from scipy.special import stdtrit
+
+        if not 0 < level < 1:
+            raise ValueError(f"`level` must lie between 0 and 1, not {level}")
+        if self.stderr is None:
+            raise ValueError("One replica has no error bar: solve with `replicas` of 2 or more")
+        reach = float(stdtrit(max(self.replicas - 1, 1), (1 + level) / 2)) * self.stderr
+        return self.value - reach, self.value + reach
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __format__(self, spec: str) -> str:
+        def show(values: Array, default: str) -> str:
+            return np.array2string(
+                np.asarray(values), formatter={"all": lambda v: format(v, spec or default)}
+            )
+
+        value = show(self.value, ".4g")
+        return value if self.stderr is None else f"{value} ± {show(self.stderr, '.2g')}"
+
+    def __str__(self) -> str:
+        return format(self)
+
+
+def mean_of(values: Numbers) -> Estimate:
+    """The mean of independent values along the first axis."""
+    values = jnp.asarray(values)
+    stderr = jackknife(leave_one_out(values)) if len(values) > 1 else None
+    return Estimate(values.mean(axis=0), stderr, len(values))
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def jackknife(left_out: Array, axis: int = 0) -> Array:
+    """The standard error of a quantity, from its values with each replica left out in turn."""
+    return root((left_out.shape[axis] - 1) * jnp.var(left_out, axis=axis))
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def leave_one_out(values: Array, axis: int = 0) -> Array:
+    """The mean along `axis` with each entry left out in turn."""
+    mean = jnp.mean(values, axis=axis, keepdims=True)
+    return mean + (mean - values) / max(values.shape[axis] - 1, 1)

@@ -1,0 +1,242 @@
+"""What a solve returns."""
+
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from ..problem._arrays import root
+from ..problem._status import Status
+from . import _storage
+from ._encoding import NotStorableError, encoded
+from ._estimate import Estimate, jackknife, leave_one_out
+from ._settings import Description
+
+
+class TwoTime(eqx.Module):
+    """Kernels and responses between any two steps, from `Record(two_time=True)`.
+
+    Time runs over every step from 0 to the end. The responses have one entry for each pair of
+    adjacent layers: A^l = E[∂φ^l/∂r^l] and B^l = E[∂g^{l+1}/∂u^{l+1}], the source's indices last.
+    """
+
+    feature_kernel: Float[Array, "layer time example time example"]
+    gradient_kernel: Float[Array, "layer time example output time example output"]
+    forward_response: Float[Array, "layer-1 time example time example output"]
+    backward_response: Float[Array, "layer-1 time example output time example"]
+
+
+def _value(name: str, doc: str, *, ends: bool = False) -> Any:
+    return property(lambda self: self._at(self._values.get(name), ends), doc=doc)
+
+
+def _error(name: str, *, ends: bool = False) -> Any:
+    return property(
+        lambda self: self._at(self._stderr(name), ends),
+        doc="Its standard error: None with one replica, and 0 for `Exact`.",
+    )
+
+
+class Solution(eqx.Module):
+    """The recorded course of training. Whatever was not given or not recorded is None.
+
+    Examples run through all tasks in order. Matrices have a row for the end of each phase.
+    `estimate` gives an error bar for any number derived from these.
+    """
+
+    steps: Int[Array, " time"]
+    times: Float[Array, " time"]
+    task_weights: Float[Array, "phase task"]
+    status: Status
+    stats: dict[str, Array]
+    _values: dict[str, Any]
+    _replicas: dict[str, Any]
+    _left_out: dict[str, Any]  # only for what is not a mean over replicas
+    _context: dict[str, Array]  # what diagnostics need to know of the problem
+    _description: Description
+    _checkpoint: PyTree  # a Checkpoint; or after `load`, its Encoded form
+    phase_ends: tuple[int, ...] = eqx.field(static=True)
+    task_sizes: tuple[int, ...] = eqx.field(static=True)
+    task_names: tuple[str, ...] = eqx.field(static=True)
+    num_replicas: int = eqx.field(static=True)
+    notes: tuple[str, ...] = eqx.field(static=True)
+    _exact: bool = eqx.field(static=True)
+
+    outputs = _value("outputs", "[time, example, output] on the training examples.")
+    loss = _value("loss", "[time, task]: the unweighted mean training loss.")
+    accuracy = _value("accuracy", "[time, task] on the training examples.")
+    loss_matrix = _value("loss", "[phase, task].", ends=True)
+    accuracy_matrix = _value("accuracy", "[phase, task].", ends=True)
+    test_outputs = _value("test_outputs", "[time, test example, output].")
+    test_loss = _value("test_loss", "[time, task].")
+    test_accuracy = _value("test_accuracy", "[time, task].")
+    test_loss_matrix = _value("test_loss", "[phase, task].", ends=True)
+    test_accuracy_matrix = _value("test_accuracy", "[phase, task].", ends=True)
+    validation_outputs = _value("validation_outputs", "[time, validation example, output].")
+    validation_loss = _value("validation_loss", "[time, task].")
+    validation_accuracy = _value("validation_accuracy", "[time, task].")
+    validation_loss_matrix = _value("validation_loss", "[phase, task].", ends=True)
+    validation_accuracy_matrix = _value("validation_accuracy", "[phase, task].", ends=True)
+
+    outputs_stderr = _error("outputs")
+    loss_stderr = _error("loss")
+    loss_matrix_stderr = _error("loss", ends=True)
+    test_outputs_stderr = _error("test_outputs")
+
+    width_bias = _value("width_bias", "`outputs` less the limit's, where Causal went dense.")
+    width_bias_stderr = _error("width_bias")
+
+    feature_kernel = _value("feature_kernel", "Φ [time, layer, example, example].")
+    gradient_kernel = _value("gradient_kernel", "G [time, layer, example, example].")
+    ntk = _value("ntk", "[time, example, example].")
+    two_time = property(lambda self: self._values.get("two_time"), doc="A `TwoTime`.")
+
+    @property
+    def preactivations(self) -> Float[Array, "time layer example sample"] | None:
+        """Samples of h, from all replicas."""
+        return self._samples("preactivations")
+
+    @property
+    def gradients(self) -> Float[Array, "time layer example output sample"] | None:
+        """Samples of g = γ N ∂f/∂h, from all replicas."""
+        return self._samples("gradients")
+
+    @property
+    def replicas(self) -> "Solution":
+        """Each replica's own values, with a leading replica axis: `solution.replicas.loss`."""
+        return self._with(self._replicas)
+
+    @property
+    def targets(self) -> Float[Array, "example output"]:
+        return self._context["targets"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The network, tasks, training, solver, record and key, as plain data."""
+        return self._description.plain()
+
+    def to_xarray(self) -> Any:
+        """Everything as an `xarray.Dataset` with named axes."""
+        return _storage.to_dataset(self)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a netCDF file, which plain xarray opens too. The write is atomic.
+
+        A checkpoint is saved with the results, unless it needs a function or a class of your own.
+        """
+        dataset = self.to_xarray()
+        if self._checkpoint is not None:
+            try:
+                dataset = _storage.with_checkpoint(dataset, encoded(self._checkpoint))
+            except NotStorableError as error:
+                warnings.warn(
+                    f"The file holds all the results, but not the checkpoint, which needs your own "
+                    f"`{error}`: a file holds no code",
+                    stacklevel=2,
+                )
+        _storage.write(dataset, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> "Solution":
+        """Read a file that `save` wrote, in this release or an earlier one."""
+        dataset = _storage.read(path)
+        try:
+            return cls(**_storage.fields_of(dataset, TwoTime))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{path} is a saved Solution with a part missing or moved: {error}. Load the file "
+                "as it was saved, and select from the Solution."
+            ) from None
+
+    def examples(self, task: int) -> slice:
+        """Where a task's training examples lie along an example axis."""
+        number = range(len(self.task_sizes))[task]
+        start = sum(self.task_sizes[:number])
+        return slice(start, start + self.task_sizes[number])
+
+    def estimate(self, quantity: Callable[..., Any], *others: "Solution") -> Estimate:
+        """`quantity(solution)` with its error bar, by the jackknife over replicas.
+
+        With `others`, it is `quantity(solution, *others)`, and replicas are paired: solutions
+        that share a key then give a far tighter bar on their difference.
+        """
+        return self._estimate(quantity, others, with_bias=False)
+
+    def _estimate(
+        self, quantity: Callable[..., Any], others: tuple["Solution", ...] = (), *, with_bias: bool
+    ) -> Estimate:
+        """`with_bias` counts in the bar the jackknife's estimate of the bias that noise causes."""
+        solutions = (self, *others)
+        value = jnp.asarray(quantity(*solutions))
+        counts = {solution.num_replicas for solution in solutions if not solution._exact}
+        if len(counts) > 1:
+            raise ValueError(f"Paired solutions need equally many replicas, not {sorted(counts)}")
+        if not counts:
+            return Estimate(value, jnp.zeros_like(value), 1)
+        (count,) = counts
+        if count == 1:
+            return Estimate(value, None, 1)
+        families = [solution._jackknifed(count) for solution in solutions]
+        left_out = jnp.asarray([quantity(*group) for group in zip(*families, strict=True)], float)
+        bias = (count - 1) * jnp.mean(left_out - value, axis=0) if with_bias else 0
+        return Estimate(value, root(jackknife(left_out) ** 2 + bias**2), count)
+
+    @property
+    def _loss_name(self) -> str | None:
+        """None for a custom loss."""
+        name = json.loads(self._description.text)["training"]["loss"]
+        return name if name in ("squared", "cross_entropy") else None
+
+    @property
+    def _replica_axis(self) -> int:
+        return self.steps.ndim - 1  # past any axes that vmap added
+
+    def _with(self, values: dict[str, Any]) -> "Solution":
+        return dataclasses.replace(self, _values=values, _replicas={}, _left_out={}, num_replicas=1)
+
+    def _without_each(self, name: str) -> Any:
+        if name in self._left_out:
+            return self._left_out[name]
+        return jax.tree.map(lambda x: leave_one_out(x, self._replica_axis), self._replicas[name])
+
+    def _jackknifed(self, count: int) -> list["Solution"]:
+        if self._exact:
+            return [self] * count
+        axis, shared = self._replica_axis, ("preactivations", "gradients")
+        stacks = {name: self._without_each(name) for name in self._values}
+        members = []
+        for number in range(count):
+            values = jax.tree.map(lambda x, n=number: jnp.take(x, n, axis), stacks)
+            kept = {
+                name: jnp.delete(self._replicas[name], number, axis)
+                for name in shared
+                if name in self._replicas
+            }
+            members.append(dataclasses.replace(self._with(values), _replicas=kept))
+        return members
+
+    def _stderr(self, name: str) -> Array | None:
+        if name not in self._values:
+            return None
+        if self._exact:
+            return jnp.zeros_like(self._values[name])
+        if self.num_replicas == 1:
+            return None
+        return jackknife(self._without_each(name), self._replica_axis)
+
+    def _at(self, values: Array | None, ends: bool) -> Array | None:
+        return values[..., np.array(self.phase_ends), :] if ends and values is not None else values
+
+    def _samples(self, name: str) -> Array | None:
+        if name not in self._replicas:
+            return self._values.get(name)
+        values = jnp.moveaxis(self._replicas[name], self._replica_axis, -2)
+        return values.reshape(*values.shape[:-2], -1)

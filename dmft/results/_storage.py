@@ -1,0 +1,291 @@
+"""A Solution as an xarray Dataset, and as a netCDF file. docs/files.md describes the format."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import io
+import json
+import os
+import pathlib
+import uuid
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..problem._status import Status
+from ._encoding import Encoded
+from ._settings import Description
+
+if TYPE_CHECKING:
+    import xarray
+
+FORMAT_VERSION = 2  # which adds the checkpoint; a file without one stays at version 1
+_SEAL = b"dmft sha256:"  # and the digest of all that comes before it
+
+_SPLITS = ("", "test_", "validation_")
+_PAIR, _TWO = ("example", "example_2"), ("step", "example")
+_TWO_2 = ("step_2", "example_2")
+_AXES = {
+    **{f"{split}outputs": ("time", f"{split}example", "output") for split in _SPLITS},
+    **{split + score: ("time", "task") for split in _SPLITS for score in ("loss", "accuracy")},
+    "width_bias": ("time", "example", "output"),
+    "feature_kernel": ("time", "layer", *_PAIR),
+    "gradient_kernel": ("time", "layer", *_PAIR),
+    "ntk": ("time", *_PAIR),
+    "preactivations": ("time", "layer", "example", "sample"),
+    "gradients": ("time", "layer", "example", "output", "sample"),
+    "two_time_feature_kernel": ("layer", *_TWO, *_TWO_2),
+    "two_time_gradient_kernel": ("layer", *_TWO, "output", *_TWO_2, "output_2"),
+    "two_time_forward_response": ("coupling", *_TWO, *_TWO_2, "output_2"),
+    "two_time_backward_response": ("coupling", *_TWO, "output", *_TWO_2),
+}
+_CONTEXT = {
+    "targets": ("example", "output"),
+    "heads": ("example", "output"),
+    "example_weights": ("phase", "example"),
+    "head_scales": ("output",),
+}
+_OTHERS = {
+    "time": ("time",),
+    "steps": ("time",),
+    "task_weights": ("phase", "task"),
+    "phase_ends": ("phase",),
+    "task_sizes": ("task",),
+    "task_name": ("task",),
+}
+_STATS = {
+    "residuals": "iteration",
+    "rank": "coupling",
+    "truncated": "coupling",
+    "steps_taken": "phase",
+}
+_GROUPS = {"_values": "", "_replicas": "replica_", "_left_out": "left_out_"}
+
+
+class NewerFormatError(ValueError):
+    """The file may well be whole, so it must not be replaced."""
+
+
+def _axes(name: str, count: int) -> tuple[str, ...]:
+    """The axes of a stored variable that has `count` of them, in a Solution's order."""
+    if name.startswith("stats_"):
+        return ("replica", _STATS.get(name.removeprefix("stats_"), "entry"))[:count]
+    plain = name.removeprefix("replica_").removeprefix("left_out_")
+    axes = ("replica",) * (plain != name) + (_AXES | _CONTEXT | _OTHERS).get(plain, ())
+    if plain in ("ntk", "gradient_kernel") and count > len(axes):
+        return (*axes[:-1], "output", axes[-1], "output_2")
+    return axes
+
+
+def _flat(values: dict[str, Any]) -> dict[str, Any]:
+    flat = dict(values)
+    if (two_time := flat.pop("two_time", None)) is not None:
+        flat |= {f"two_time_{name}": array for name, array in vars(two_time).items()}
+    return flat
+
+
+def to_dataset(solution: Any) -> "xarray.Dataset":
+    import xarray
+
+    if solution.steps.ndim > 1:
+        raise ValueError("This is a batch of solutions: pick one with `jax.tree.map` first")
+    found: dict[str, Any] = {}
+    for group, prefix in _GROUPS.items():
+        for name, array in _flat(getattr(solution, group)).items():
+            found[prefix + name] = _axes(prefix + name, array.ndim), array
+    # For readers with plain xarray; `load` derives these again.
+    for name in solution._values:
+        if name.endswith(("outputs", "loss", "accuracy")):
+            for suffix, array in (
+                ("", solution._values[name]),
+                ("_stderr", solution._stderr(name)),
+            ):
+                if array is not None and suffix:
+                    found[name + suffix] = _AXES[name], array
+                if array is not None and not name.endswith("outputs"):
+                    found[f"{name}_matrix{suffix}"] = ("phase", "task"), solution._at(array, True)
+    for name, array in solution.stats.items():
+        found[f"stats_{name}"] = _axes(f"stats_{name}", array.ndim), array
+    found |= {name: (axes, solution._context[name]) for name, axes in _CONTEXT.items()}
+    found |= {f"status_{name}": ((), array) for name, array in vars(solution.status).items()}
+    found |= dict(
+        task_weights=(("phase", "task"), solution.task_weights),
+        phase_ends=("phase", solution.phase_ends),
+        task_sizes=("task", solution.task_sizes),
+    )
+    packages = ("dmft-jax", "jax", "jaxlib", "equinox", "diffrax", "optax", "numpy")
+    dataset = xarray.Dataset(
+        {name: (axes, np.asarray(array)) for name, (axes, array) in found.items()},
+        coords=dict(
+            time=np.asarray(solution.times),
+            steps=("time", np.asarray(solution.steps)),
+            task_name=("task", list(solution.task_names)),
+        ),
+        attrs=dict(
+            format="dmft.Solution",
+            format_version=1,
+            settings=json.dumps(solution.settings),
+            versions=json.dumps({name: package_version(name) for name in packages}),
+            notes=json.dumps(solution.notes),
+            status=solution.status.name,
+            exact=int(solution._exact),
+        ),
+    )
+    return dataset.assign_attrs(sizes=json.dumps(dict(dataset.sizes)))
+
+
+def with_checkpoint(dataset: "xarray.Dataset", checkpoint: Encoded) -> "xarray.Dataset":
+    names = [f"checkpoint_{number}" for number in range(len(checkpoint.arrays))]
+    arrays = {
+        name: ([f"{name}_{axis}" for axis in range(array.ndim)], np.asarray(array))
+        for name, array in zip(names, checkpoint.arrays, strict=True)
+    }
+    shapes = json.dumps([array.shape for array in checkpoint.arrays])
+    return dataset.assign(arrays).assign_attrs(
+        format_version=FORMAT_VERSION, checkpoint=checkpoint.text, checkpoint_shapes=shapes
+    )
+
+
+def _checkpoint_in(dataset: "xarray.Dataset") -> Encoded | None:
+    if "checkpoint" not in dataset.attrs:
+        return None
+    arrays = []
+    for number, shape in enumerate(json.loads(dataset.attrs["checkpoint_shapes"])):
+        name = f"checkpoint_{number}"
+        arrays.append(dataset[name].transpose(*(f"{name}_{n}" for n in range(len(shape)))).values)
+        if list(arrays[-1].shape) != shape:
+            raise ValueError(f"{name} has shape {arrays[-1].shape}, not {tuple(shape)}")
+    return Encoded(dataset.attrs["checkpoint"], tuple(arrays))
+
+
+def package_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def fields_of(dataset: "xarray.Dataset", two_time: Any) -> dict[str, Any]:
+    """A Solution's fields. `two_time` is the class that holds two-time kernels."""
+
+    def array(name: str) -> Any:
+        axes = _axes(name, dataset[name].ndim)
+        if set(axes) != set(dataset[name].dims):
+            raise ValueError(f"{name} has the axes {dataset[name].dims}, not {axes}")
+        values = dataset[name].transpose(*axes).values
+        # float64 stays in NumPy where JAX would round it.
+        rounds = values.dtype != jax.dtypes.canonicalize_dtype(values.dtype)
+        return values if rounds and values.dtype.kind == "f" else jnp.asarray(values)
+
+    for name in _OTHERS.keys() - {"task_name"}:
+        array(name)
+    _check_whole(dataset)
+    groups = {}
+    for group, prefix in _GROUPS.items():
+        values = {name: array(prefix + name) for name in _AXES if prefix + name in dataset}
+        kernels = {name[9:]: values.pop(name) for name in [*values] if name.startswith("two_time_")}
+        groups[group] = values | ({"two_time": two_time(**kernels)} if kernels else {})
+    return dict(
+        **groups,
+        steps=array("steps"),
+        times=array("time"),
+        task_weights=array("task_weights"),
+        status=Status(*(array(f"status_{field.name}") for field in dataclasses.fields(Status))),
+        stats={name[6:]: array(name) for name in map(str, dataset) if name.startswith("stats_")},
+        _context={name: array(name) for name in _CONTEXT},
+        _description=Description(dataset.attrs["settings"]),
+        _checkpoint=_checkpoint_in(dataset),
+        phase_ends=tuple(dataset["phase_ends"].values.tolist()),
+        task_sizes=tuple(dataset["task_sizes"].values.tolist()),
+        task_names=tuple(dataset["task_name"].values.tolist()),
+        num_replicas=dataset.sizes["replica"],
+        notes=tuple(json.loads(dataset.attrs["notes"])),
+        _exact=bool(dataset.attrs["exact"]),
+    )
+
+
+def _check_whole(dataset: "xarray.Dataset") -> None:
+    """Raise if records, tasks, examples or replicas were dropped or reordered after saving."""
+    settings, sizes = json.loads(dataset.attrs["settings"]), dataset.sizes
+    tasks, training = settings["tasks"], settings["training"]
+    ends, steps = dataset["phase_ends"].values, dataset["steps"].values
+    examples = [task["shape"][0] for task in tasks]
+    expected = dict(
+        time=int(ends[-1]) + 1,
+        task=len(tasks),
+        phase=len(training["phases"] or tasks),
+        example=sum(examples),
+        example_2=sum(examples),
+        replica=settings["solver"].get("replicas", 1),
+    ) | json.loads(dataset.attrs.get("sizes", "{}"))
+    for axis, size in expected.items():
+        if sizes.get(axis, size) != size:
+            raise ValueError(f"its {axis} axis has {sizes[axis]} entries of {size}")
+    if steps[0] != 0 or (np.diff(steps) <= 0).any() or (np.diff(ends) < 0).any():
+        raise ValueError("its times or phases are out of order")
+    names, given = dataset["task_name"].values.tolist(), [task["name"] for task in tasks]
+    given = [name or f"task {number}" for number, name in enumerate(given)]
+    if dataset["task_sizes"].values.tolist() != examples or (
+        names != given and sorted(names) == sorted(given)
+    ):
+        raise ValueError("its tasks are out of order")
+    needed = {"outputs", "loss", "accuracy"}
+    for split in _SPLITS[1:]:
+        if any(split in str(name) for name in dataset):
+            needed |= {f"{split}loss", f"{split}accuracy"}
+    jackknifed = expected["replica"] > 1 and settings["solver"]["kind"] != "FiniteWidth"
+    for name in needed | (_AXES.keys() - {"preactivations", "gradients"}) & set(dataset):
+        scored = jackknifed and name.endswith(("loss", "accuracy"))
+        for prefix in ("", "replica_", "left_out_")[: 2 + scored]:
+            if prefix + name not in dataset:
+                raise ValueError(f"it has no {prefix + name}")
+
+
+def write_atomically(path: pathlib.Path, data: bytes | memoryview) -> None:
+    """The file is afterwards either whole or as it was, whatever interrupts the write."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(dataset: "xarray.Dataset", path: str | os.PathLike) -> None:
+    # Built in memory, since HDF5 does not survive a full disk. Checksums make damage show.
+    arrays = [name for name, found in dataset.variables.items() if found.ndim and found.size]
+    encoding = {name: {"fletcher32": True} for name in arrays if dataset[name].dtype.kind in "fi"}
+    buffer = io.BytesIO()
+    dataset.to_netcdf(buffer, engine="h5netcdf", encoding=encoding)
+    buffer.seek(0, io.SEEK_END)
+    buffer.write(_SEAL + hashlib.sha256(buffer.getbuffer()).digest())
+    write_atomically(pathlib.Path(path).expanduser(), buffer.getbuffer())
+
+
+def read(path: str | os.PathLike) -> "xarray.Dataset":
+    import xarray
+
+    data = pathlib.Path(path).expanduser().read_bytes()
+    # HDF5 does not check all of a file, and can hang or crash on what it misses.
+    body, seal, digest = data[: -32 - len(_SEAL)], data[-32 - len(_SEAL) : -32], data[-32:]
+    if seal == _SEAL and hashlib.sha256(body).digest() != digest:
+        raise ValueError(f"{path} is not a whole netCDF file (it has changed since it was saved)")
+    try:
+        dataset = xarray.load_dataset(io.BytesIO(data), engine="h5netcdf")
+    except Exception as error:  # HDF5 reports damage in many ways
+        raise ValueError(f"{path} is not a whole netCDF file ({error})") from None
+    if dataset.attrs.get("format") != "dmft.Solution":
+        raise ValueError(f"{path} is a netCDF file, but not a saved Solution")
+    if dataset.attrs["format_version"] > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{path} has format version {dataset.attrs['format_version']}, and this dmft reads up "
+            f"to {FORMAT_VERSION}: upgrade dmft"
+        )
+    return dataset

@@ -1,0 +1,163 @@
+"""An update rule with its methods: all that lies between the outputs and the next parameters."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PyTree
+
+from ..methods._base import Method
+from ..methods._early_stopping import EarlyStopping, EarlyStoppingState
+from ..methods._layer_rates import LayerRates
+from ..methods._pull import Pull
+from ..methods._weight_decay import WeightDecay
+from ..problem._arrays import Scalar, divide
+from ..problem._losses import Outputs
+from ..problem._problem import Batch, Problem
+from ..problem._protocol import Hyperparameters, StepInfo
+from ._base import UpdateRule
+from ._descent import Descent
+from ._optax import RawOptax
+from ._units import MethodInUnits, RuleInUnits, UnitCoordinates
+
+Signal = Callable[[Batch, Outputs], Outputs]
+
+
+class OptState(eqx.Module):
+    """What the rule remembers, and what each method does."""
+
+    rule: PyTree = None
+    methods: tuple[PyTree, ...] = ()
+
+
+class Optimizer(eqx.Module):
+    """By default, plain descent. It acts on any pytree of parameters.
+
+    The built-in parts are linear. So the same optimiser moves the learned weights, the share that
+    is left of the initial ones, and the kernel through which a past signal acts on the present.
+    """
+
+    rule: UpdateRule = Descent()
+    methods: tuple[Method, ...] = ()
+
+    def init(self, parameters: PyTree) -> OptState:
+        return OptState(self.rule.init(parameters), tuple(m.init(parameters) for m in self.methods))
+
+    def signal(
+        self, state: OptState, batch: Batch, outputs: Outputs, info: StepInfo, of_loss: Signal
+    ) -> tuple[Outputs, Scalar]:
+        """Return the error signal, which is `of_loss` plus the methods' terms, and the loss."""
+        pairs = list(zip(self.methods, state.methods, strict=True))
+        for method, own in pairs:
+            batch = method.batch(own, batch, info)
+
+        def of_methods(batch: Batch, outputs: Outputs) -> Outputs:
+            def total(outputs: Outputs) -> Scalar:
+                at_heads = batch._at_heads(outputs)
+                return jnp.stack([m.loss(own, batch, at_heads, info) for m, own in pairs]).sum()
+
+            return -jax.grad(total)(outputs)
+
+        signal = of_loss(batch, outputs)
+        if any(method._overrides("loss") for method in self.methods):
+            signal += batch._without_idle(of_methods, outputs)
+        return signal, batch.objective(outputs)
+
+    def step(
+        self,
+        parameters: PyTree,
+        state: OptState,
+        gradient: PyTree,
+        loss: Scalar,
+        info: StepInfo,
+        objective: Callable[[PyTree], Scalar] | None = None,
+    ) -> tuple[PyTree, OptState]:
+        """Return the parameters and the state after one step.
+
+        `objective` is the function that `gradient` is the gradient of, where there is one.
+        """
+        pairs = list(zip(self.methods, state.methods, strict=True))
+
+        def penalized(parameters: PyTree) -> Scalar:
+            assert objective is not None
+            return objective(parameters) + sum(m._penalty(s, parameters, info) for m, s in pairs)
+
+        info = dataclasses.replace(info, loss=loss, _objective=objective and penalized)
+        total = gradient
+        for method, own in pairs:
+            total = method.gradient(own, total, parameters, info)
+        update, rule_state = self.rule.update(state.rule, total, parameters, info)
+        update, states = optax.tree.scale(info.rate, update), []
+        for method, own in pairs:
+            update, own = method.update(own, update, gradient, parameters, info)
+            if isinstance(own, EarlyStoppingState):
+                rule_state = optax.tree.where(own.stopped, state.rule, rule_state)
+            states.append(own)
+        parameters = optax.tree.add(parameters, update)
+        for number, method in enumerate(self.methods):
+            if method._overrides("end_phase"):
+                end = functools.partial(method.end_phase, parameters=parameters, info=info)
+                states[number] = jax.lax.cond(info.is_last, end, lambda own: own, states[number])
+        return parameters, OptState(rule_state, tuple(states))
+
+    def stats(self, state: OptState) -> dict[str, Array]:
+        stopping = [own for own in state.methods if isinstance(own, EarlyStoppingState)]
+        return {"steps_taken": stopping[0].steps_taken} if stopping else {}
+
+    def for_outputs(self, state: OptState, zeros: Outputs) -> tuple["Optimizer", OptState]:
+        """Return the part that can move a correction to the outputs, which starts at `zeros`.
+
+        Outputs have no layers and no single weights. They stop when the parameters do.
+        """
+        rule = self.rule if isinstance(self.rule, Descent) else Descent()
+        methods, states = [], []
+        for method, own in zip(self.methods, state.methods, strict=True):
+            if isinstance(method, EarlyStopping):
+                states.append(dataclasses.replace(own, parameters=zeros))
+            elif isinstance(method, WeightDecay | Pull):
+                states.append(method.init(zeros))
+            else:
+                continue
+            methods.append(method)
+        return Optimizer(rule, tuple(methods)), OptState(rule.init(zeros), tuple(states))
+
+
+def optimizer_of(
+    problem: Problem,
+    units: UnitCoordinates | None = None,
+    *,
+    hyperparameters: Hyperparameters | None = None,
+    initial: PyTree = None,
+) -> Optimizer:
+    """Assemble what the problem's training asks for.
+
+    Args:
+        units: needed for a user's rule or methods.
+        hyperparameters: in place of the problem's own.
+        initial: a real network's initial weights, for what acts on the weights themselves.
+    """
+    given = problem.hyperparameters if hyperparameters is None else hyperparameters
+    richness, chosen = problem.network.richness, problem.optimizer
+    rule: UpdateRule = Descent(given.momentum is not None)
+    if isinstance(chosen, UpdateRule):
+        assert units is not None
+        rule = RuleInUnits(chosen, units)
+    elif chosen is not None:
+        rule = RawOptax(chosen, initial, richness)
+    methods: list[Method] = []
+    if given.weight_decay is not None:
+        methods.append(WeightDecay(optax.tree.scale(divide(jnp.ones(()), richness), initial)))
+    if given.pull is not None:
+        methods.append(Pull())
+    if given.layer_rates is not None:
+        methods.append(LayerRates())
+    for method in problem.methods:
+        assert units is not None
+        methods.append(MethodInUnits(method, units))
+    if given.stop_loss is not None:
+        methods.append(EarlyStopping(problem.num_phases))
+    return Optimizer(rule, tuple(methods))

@@ -1,0 +1,52 @@
+"""Where a long solve has got to, kept in a file so that a study can resume in the middle."""
+
+import contextlib
+import hashlib
+import io
+import pathlib
+import time
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..results._storage import package_version, write_atomically
+from ..training._driver import LoopState
+from ..training._model import Run
+
+_SECONDS = 60.0  # between two writes
+
+
+class Snapshot:
+    """The finished replicas' runs, and the present one's carry. Without a prefix it does nothing.
+
+    Only arrays are stored, so the file's name holds a digest of all that fixes their meaning.
+    """
+
+    def __init__(self, prefix: pathlib.Path | None, identity: str):
+        versions = package_version("dmft-jax"), jax.__version__, jax.default_backend()
+        digest = hashlib.sha256(repr((identity, versions)).encode()).hexdigest()[:16]
+        self.path = prefix and prefix.with_name(f"{prefix.name}.{digest}.snapshot")
+        self.written = self.began = time.monotonic()
+
+    def read(self, run: Run, carry: LoopState) -> tuple[list[Run], LoopState, int]:
+        """Return what was saved, given trees of its shapes; or else a fresh start."""
+        if self.path is not None:
+            damage = OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile
+            with contextlib.suppress(*damage), np.load(self.path) as file:
+                leaves, structure = jax.tree.flatten(([run] * int(file["runs"]), carry))
+                saved = [file[f"arr_{number}"] for number in range(len(file) - 2)]
+                if [(x.shape, x.dtype) for x in saved] == [(x.shape, x.dtype) for x in leaves]:
+                    runs, carry = jax.tree.unflatten(structure, map(jnp.asarray, saved))
+                    return runs, carry, int(file["place"])
+        return [], carry, 0
+
+    def write(self, runs: list[Run], carry: LoopState, place: int, *, is_last: bool) -> None:
+        """Save, if it is due. The end of a long run is kept too, since another run may follow."""
+        since = self.began if is_last else self.written
+        if self.path is not None and time.monotonic() - since >= _SECONDS:
+            buffer = io.BytesIO()
+            np.savez(buffer, *jax.tree.leaves((runs, carry)), runs=len(runs), place=place)
+            write_atomically(self.path, buffer.getbuffer())
+            self.written = time.monotonic()

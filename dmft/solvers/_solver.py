@@ -1,0 +1,98 @@
+"""What `solve` needs of a solver."""
+
+import abc
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ..equations._saddle_point import SaddlePoint
+from ..problem._networks import Network
+from ..problem._problem import Problem
+from ..training._model import Model, Run
+from ..training._record import Record, Timeline
+from ..training._state import TrainState
+from ._checkpoint import Origin
+from ._second_order import Setting
+
+
+class Solver(eqx.Module):
+    """A way to solve a problem. Its subclasses are Causal, FixedPoint, Exact and FiniteWidth.
+
+    A solver only builds a `Model` for each replica. The driver trains it.
+    """
+
+    # Whether replicas estimate one limit, so that a loss is that of their mean outputs.
+    _pooled: ClassVar[bool] = True
+    _exact: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def _model(
+        self,
+        problem: Problem,
+        record: Record,
+        origin: Origin,
+        key: PRNGKeyArray,
+        earlier: TrainState | None,
+    ) -> Model:
+        """Draw one replica from its `key`. `earlier` is where a checkpoint left it."""
+
+    @abc.abstractmethod
+    def _bytes(self, problem: Problem, record: Record) -> float:
+        """Estimate the working memory, records aside. Arrays in `problem` are only shapes here."""
+
+    @abc.abstractmethod
+    def _step_cost(self, problem: Problem, record: Record) -> float:
+        """Estimate the multiply-adds in one step of one replica, to within a small factor."""
+
+    @abc.abstractmethod
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        """Refuse settings of this solver that do not fit, and return what to tell the user."""
+
+    @property
+    def _replicas(self) -> int:
+        return getattr(self, "replicas", 1)
+
+    @property
+    def _equations(self) -> SaddlePoint:
+        return getattr(self, "equations", SaddlePoint())
+
+    def _column(self, problem: Problem, record: Record) -> str:
+        """Return the column of the table of capabilities that applies."""
+        return next(k.__name__ for k in type(self).__mro__ if k.__module__.startswith("dmft."))
+
+    def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
+        """Return what all replicas are drawn from."""
+        return Origin(key if problem.start is None else problem.start.key)
+
+    def _joined(self, run: Run, problem: Problem, timeline: Timeline) -> Run:
+        """Do what needs all the replicas' runs at once."""
+        return run
+
+    def _half_width(self, problem: Problem) -> "Solver | None":
+        """Return the solver whose answer shows this one's bias from finite width, if it has one."""
+        return None
+
+    def _enlarged(self, problem: Problem) -> "Solver | None":
+        """Return the solver to try after this one has run out of rank."""
+        return None
+
+    def _advice(self, problem: Problem, record: Record) -> str:
+        """Say what to change when the working memory does not fit."""
+        return "Use fewer `samples` and more `replicas`, or fewer examples in each phase."
+
+    def _first_order_only(self, network: Network) -> dict[str, Setting]:
+        """Return the settings whose second derivative may be wrong, and whether it is."""
+        if not network.activation.kinked:
+            return {}
+        # At 0, the differences through a kink have no step on one side, or on either.
+        scales = {name: x for name, x in vars(network).items() if isinstance(x, jax.Array)}
+        return {name: (value, value == 0) for name, value in scales.items()}
+
+
+def as_equations(equations: SaddlePoint | type[SaddlePoint]) -> SaddlePoint:
+    instance = equations() if isinstance(equations, type) else equations
+    if not isinstance(instance, SaddlePoint):
+        raise TypeError(f"`equations` must be a dmft.SaddlePoint, not {type(instance).__name__}")
+    return instance

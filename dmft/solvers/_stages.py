@@ -1,0 +1,120 @@
+"""The stages of a solve, as pure functions: prepare, train the replicas, and conclude.
+
+`_solve` compiles them as one program. `_segments` runs them one by one, from the host.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ..problem._arrays import frozen
+from ..problem._networks import Network
+from ..problem._problem import Problem, assemble
+from ..problem._tasks import Task
+from ..problem._training import Training
+from ..results._measure import measure
+from ..results._settings import describe
+from ..results._solution import Solution
+from ..training._driver import drive
+from ..training._model import Run
+from ..training._record import Record, Timeline
+from ..training._state import TrainState
+from ._capabilities import in_cheapest_space
+from ._checkpoint import Checkpoint, Origin, make_checkpoint
+from ._sharding import over_replicas
+from ._solver import Solver
+
+Settings = tuple[Network, tuple[Task, ...], Training, Solver, Checkpoint | None]
+Train = Callable[[Solver, Problem, Origin, Record, Timeline], Run]
+
+
+def prepare(settings: Settings, record: Record, key: PRNGKeyArray) -> tuple[Problem, Origin]:
+    network, tasks, training, solver, start = settings
+    problem = _opaque(assemble(network, tasks, training, start))
+    problem = in_cheapest_space(problem, solver._equations)
+    return problem, solver._origin(problem, record, key)
+
+
+def earlier_states(problem: Problem) -> TrainState | None:
+    return None if problem.start is None else problem.start.states
+
+
+def train_replicas(
+    solver: Solver, problem: Problem, origin: Origin, record: Record, timeline: Timeline
+) -> Run:
+    def replica(key: PRNGKeyArray, earlier: TrainState | None) -> Run:
+        return drive(solver._model(problem, record, origin, key, earlier), record, timeline)
+
+    if solver._exact:  # it has nothing to spread over a mesh
+        return jax.tree.map(lambda x: x[None], replica(origin.key, None))
+    return over_replicas(replica, origin.key, solver._replicas, earlier_states(problem))
+
+
+def train_all(
+    train: Train,
+    solver: Solver,
+    problem: Problem,
+    origin: Origin,
+    record: Record,
+    timeline: Timeline,
+) -> tuple[Run, Run | None]:
+    """Return the replicas' runs, and those at half the width where the solver has a bias."""
+    run, half = train(solver, problem, origin, record, timeline), solver._half_width(problem)
+    if half is None:
+        return run, None
+    return run, train(frozen(half), frozen(problem), frozen(origin), Record(), timeline)
+
+
+def conclude(
+    settings: Settings,
+    problem: Problem,
+    origin: Origin,
+    runs: tuple[Run, Run | None],
+    record: Record,
+    timeline: Timeline,
+) -> Solution:
+    (_, tasks, _, solver, _), (run, half) = settings, runs
+    half = None if half is None else solver._joined(half, frozen(problem), timeline)
+    solution = measure(
+        solver._joined(run, problem, timeline),
+        problem,
+        timeline,
+        tuple(task.name or f"task {number}" for number, task in enumerate(tasks)),
+        pooled=solver._pooled,
+        exact=solver._exact,
+        half_width_outputs=None if half is None else half.observations.outputs,
+    )
+    checkpoint = (
+        make_checkpoint(problem, tasks[0], origin, run.state) if record.checkpoint else None
+    )
+    return dataclasses.replace(solution, _checkpoint=checkpoint)
+
+
+def with_settings(
+    solution: Solution, settings: Settings, record: Record, key: PRNGKeyArray
+) -> Solution:
+    """They join last, since a derivative through a kink solves with another network."""
+    network, tasks, training, solver, start = settings
+    names = ("name", "classes", "outputs", "richness")
+    description = describe(
+        network=network,
+        tasks=[{n: getattr(task, n) for n in names} | dict(shape=task.x.shape) for task in tasks],
+        training=training,
+        solver=solver,
+        record=record,
+        key=jax.random.key_data(start.key if start else key),
+        continued=start is not None,
+    )
+    checkpoint = solution._checkpoint and solution._checkpoint.with_network(network, solver)
+    return dataclasses.replace(solution, _checkpoint=checkpoint, _description=description)
+
+
+def _opaque(problem: Problem) -> Problem:
+    """XLA would otherwise compute at compile time, slowly and aloud, on whatever is constant."""
+    return jax.tree.map(
+        lambda x: jax.lax.optimization_barrier(x) if eqx.is_array(x) and x.size > 4096 else x,
+        problem,
+    )

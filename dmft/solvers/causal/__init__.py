@@ -1,0 +1,1 @@
+"""The limit, solved in time order."""

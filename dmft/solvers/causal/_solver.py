@@ -1,0 +1,135 @@
+"""The saddle point solved in time order."""
+
+import dataclasses
+import math
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ...equations._saddle_point import SaddlePoint
+from ...problem._arrays import as_int
+from ...problem._problem import Problem
+from ...problem._spaces import Space
+from ...problem._training import GradientDescent, above_zero
+from ...training._model import Model
+from ...training._record import Record
+from ...training._state import TrainState
+from .._budget import population_bytes, population_cost
+from .._checkpoint import Origin
+from .._refine import as_sampling_tolerance
+from .._sampling import circulant
+from .._solver import as_equations
+from ..limit._inputs import draw_outer_layers
+from ..limit._population import Population
+from ..limit._resume import earlier_rank, was_dense
+from ..limit._solver import DEFAULT_REPLICAS, DEFAULT_SAMPLES, SamplingSolver
+
+
+class Causal(SamplingSolver):
+    """The infinite-width limit in one pass: the equations look only backwards in time, so solving
+    them in that order needs no iteration. The fastest solver, and the default.
+
+    Args:
+        samples: neurons in each layer of each population. Powers of 2 are the most accurate.
+        replicas: independent populations, whose scatter gives the error bars.
+        tolerance: grow both until the outputs' standard error, and their estimated bias, are under
+            this in RMS at every record. `stats` then has that `error` and `bias`.
+        rank: at depth, room for so many directions in each layer's learned weights. By default
+            it is guessed from the problem's size, and outside `jit` and `vmap` it grows as
+            needed. From half of `samples` on, the learned weights are dense matrices.
+        rank_tolerance: the remainder of a feature vector, relative to its size, that is left out.
+        equations: a `SaddlePoint`, to solve a variant of the equations.
+    """
+
+    samples: int = eqx.field(static=True)
+    replicas: int = eqx.field(static=True)
+    tolerance: float | None = eqx.field(static=True)
+    rank: int | None = eqx.field(static=True)
+    rank_tolerance: float = eqx.field(static=True)
+    equations: SaddlePoint
+
+    def __init__(
+        self,
+        *,
+        samples: int = DEFAULT_SAMPLES,
+        replicas: int = DEFAULT_REPLICAS,
+        tolerance: float | None = None,
+        rank: int | None = None,
+        rank_tolerance: float = 0.05,
+        equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
+    ):
+        self.samples = as_int(samples, "samples")
+        self.replicas = as_int(replicas, "replicas")
+        self.tolerance = as_sampling_tolerance(tolerance, self.replicas)
+        self.rank = None if rank is None else as_int(rank, "rank")
+        self.rank_tolerance = above_zero(rank_tolerance, "rank_tolerance")
+        self.equations = as_equations(equations)
+
+    def _capacity(self, problem: Problem) -> int | None:
+        """The rows of each basis, or None for dense matrices."""
+        rank = self.rank
+        if rank is None:
+            rank = 16 * math.ceil(2 + problem.trained * math.sqrt(problem.num_outputs) / 2)
+            if isinstance(problem.training, GradientDescent):
+                rank = min(rank, max(1, problem.batch_size * sum(problem.steps)))
+        rank += earlier_rank(problem)
+        dense = problem.space == Space.EXPLICIT or 2 * rank >= self.samples or was_dense(problem)
+        return None if dense else rank
+
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        notes = super()._check(problem, record)
+        if self._dense(problem):
+            why = f"The learned weights need a rank too near the {self.samples:,} samples"
+            if problem.space == Space.EXPLICIT:
+                why = "A new rule, method or `velocity` acts on single weights"
+            notes += (
+                f"{why}, so Causal keeps them as dense matrices: it is an ensemble of networks of "
+                "that width, with a bias that more `samples` lower."
+                + " `Solution.width_bias` estimates it."
+                * (problem.start is None),
+            )
+        return notes
+
+    def _enlarged(self, problem: Problem) -> "Causal | None":
+        rank = self._capacity(problem)
+        return (
+            None
+            if rank is None
+            else dataclasses.replace(self, rank=2 * rank - earlier_rank(problem))
+        )
+
+    def _bytes(self, problem: Problem, record: Record) -> float:
+        rank = self._capacity(problem) or self.samples
+        return population_bytes(problem, record, self.samples, self.replicas, rank)
+
+    def _dense(self, problem: Problem) -> bool:
+        return problem.network.depth > 1 and self._capacity(problem) is None
+
+    def _step_cost(self, problem: Problem, record: Record) -> float:
+        return population_cost(problem, self.samples, self._capacity(problem) or self.samples)
+
+    def _half_width(self, problem: Problem) -> "Causal | None":
+        if not self._dense(problem) or self.samples < 2 or problem.start is not None:
+            return None
+        return dataclasses.replace(self, samples=self.samples // 2, rank=self.samples)
+
+    def _model(
+        self,
+        problem: Problem,
+        record: Record,
+        origin: Origin,
+        key: PRNGKeyArray,
+        earlier: TrainState | None,
+    ) -> Model:
+        assert origin.directions is not None
+        keys = jax.random.split(jax.random.fold_in(key, 1), problem.network.depth - 1)
+        return Population(
+            problem,
+            self.equations,
+            draw_outer_layers(problem, origin.directions, self.samples, key),
+            tuple(circulant(key, self.samples) for key in keys),
+            self._capacity(problem),
+            self.rank_tolerance,
+            earlier,
+        )

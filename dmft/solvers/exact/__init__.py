@@ -1,0 +1,1 @@
+"""The limits that need no sampling."""

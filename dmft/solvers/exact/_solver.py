@@ -1,0 +1,94 @@
+"""The two limits that need no sampling."""
+
+import math
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ...equations._lazy import initial_kernels
+from ...problem._arrays import as_int
+from ...problem._networks import Network
+from ...problem._problem import Problem
+from ...problem._status import Code, code_if
+from ...training._model import Model
+from ...training._record import Record
+from ...training._state import TrainState
+from .._budget import float_bytes, population_bytes, population_cost
+from .._checkpoint import Origin
+from .._second_order import Setting
+from .._sharding import is_spread
+from .._solver import Solver
+from ..limit._kernel_machine import KernelMachine
+from ._linear import EXACT_FLOW_TOLERANCE, coordinates, linear_population
+
+
+class Exact(Solver):
+    """The infinite-width limit with no sampling, at any depth: any activation at richness 0, or
+    the linear activation at any richness. Its error bars are 0.
+
+    Args:
+        rank: for deep linear networks, room for so many directions in each layer. By default it
+            is guessed from the problem's size, and outside `jit` and `vmap` it grows as needed.
+    """
+
+    rank: int | None = eqx.field(static=True)
+    _exact: ClassVar[bool] = True
+
+    def __init__(self, *, rank: int | None = None):
+        self.rank = None if rank is None else as_int(rank, "rank")
+
+    def _capacity(self, problem: Problem) -> int:
+        moving = 16 * problem.network.depth * math.ceil(problem.num_outputs**0.5)
+        return self.rank or min(problem.trained, problem.x.shape[1] + 1) + moving
+
+    def _enlarged(self, problem: Problem) -> "Exact":
+        return Exact(rank=2 * self._capacity(problem))
+
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        idle = ("Exact has no replicas or samples to spread over the mesh, so it uses one device.",)
+        return idle * is_spread()
+
+    def _first_order_only(self, network: Network) -> dict[str, Setting]:
+        """The lazy solution holds the order γ, which is 0, and not the order γ²."""
+        linear = network.activation.name == "linear"
+        return {} if linear else dict(richness=(network.richness, network.richness == 0))
+
+    def _bytes(self, problem: Problem, record: Record) -> float:
+        if _linear(problem):
+            rank = self._capacity(problem)
+            return population_bytes(problem, record, coordinates(problem, rank), 1, rank)
+        return float_bytes() * 4 * len(problem.x) * problem.trained
+
+    def _advice(self, problem: Problem, record: Record) -> str:
+        return "Use fewer examples, or Causal, whose memory is linear in them."
+
+    def _step_cost(self, problem: Problem, record: Record) -> float:
+        if not _linear(problem):
+            return problem.batch_size * problem.trained * problem.num_outputs
+        rank = self._capacity(problem)
+        return population_cost(problem, coordinates(problem, rank), 4 * rank)
+
+    def _model(
+        self,
+        problem: Problem,
+        record: Record,
+        origin: Origin,
+        key: PRNGKeyArray,
+        earlier: TrainState | None,
+    ) -> Model:
+        if _linear(problem):
+            return linear_population(problem, self._capacity(problem))
+        kernels = initial_kernels(problem.network, problem.x, problem.x[: problem.trained])
+        return KernelMachine(
+            problem,
+            kernels.ntk,
+            jax.tree.map(lambda k: k[..., : problem.trained, :], kernels),
+            code_if(problem.network.richness != 0, Code.NOT_LAZY),
+            EXACT_FLOW_TOLERANCE,
+        )
+
+
+def _linear(problem: Problem) -> bool:
+    return problem.network.activation.name == "linear"

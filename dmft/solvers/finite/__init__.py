@@ -1,0 +1,1 @@
+"""Real networks, trained by autodiff."""

@@ -1,0 +1,141 @@
+"""A real network's weights and its forward pass."""
+
+import abc
+from collections.abc import Callable
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from ...problem._arrays import contract
+from ...problem._losses import Outputs
+from ...problem._networks import Network, hidden_scales
+from ...problem._problem import Batch, Problem
+from ...training._model import Observation, inspect
+from ...training._record import Record
+from .._budget import inspected_fields
+from .._sampling import normal
+from .._sharding import over_samples
+
+
+class Weights(eqx.Module):
+    matrices: tuple[Float[Array, "fan_in width"], ...]
+    biases: Float[Array, "layer width"]
+    readout: Float[Array, "output width"]
+    output_bias: Float[Array, " output"]
+    norms: Float[Array, "layer 2 width"] | None = None  # batch norm's gains and shifts
+
+    def by_layer(self, factors: Float[Array, " layer"]) -> "Weights":
+        return Weights(
+            tuple(factors[layer] * matrix for layer, matrix in enumerate(self.matrices)),
+            factors[:-1, None] * self.biases,
+            factors[-1] * self.readout,
+            factors[-1] * self.output_bias,
+            None if self.norms is None else factors[:-1, None, None] * self.norms,
+        )
+
+    def read_out(self, network: Network, features: Float[Array, "example width"]) -> Outputs:
+        """wᵀ φ / N + σc c / √N."""
+        width = features.shape[1]
+        outputs = contract("in,cn->ic", features, self.readout) / width
+        return outputs + network.output_bias_scale * width**-0.5 * self.output_bias
+
+
+Function = Callable[[Weights], Outputs]
+
+
+class Architecture(eqx.Module):
+    """Its state is whatever a record needs to know of the batches before it."""
+
+    problem: Problem
+    block: ClassVar[int] = 256  # examples that a record evaluates at once
+    has_lazy_form: ClassVar[bool] = True  # for a richness too small to divide by
+
+    @abc.abstractmethod
+    def fans(self, width: int) -> list[int]:
+        """Each layer's fan-in."""
+
+    @abc.abstractmethod
+    def sizes(self, record: Record, width: int) -> tuple[int, int]:
+        """How many numbers the weights hold, and the activations at their peak."""
+
+    @abc.abstractmethod
+    def at_record(self, rows: Int[Array, " example"], model_state: PyTree) -> Function:
+        """The outputs on these examples, before centring and the factor 1/γ."""
+
+    @abc.abstractmethod
+    def inspect(
+        self, weights: Weights, model_state: PyTree, record: Record, outputs: Outputs
+    ) -> Observation: ...
+
+    def in_training(self, batch: Batch) -> Function:
+        return self.at_record(batch.indices, None)
+
+    def first_memory(self) -> PyTree:
+        return None
+
+    def remember(self, model_state: PyTree, batch: Batch) -> PyTree:
+        return model_state
+
+    def initialize(self, width: int, key: PRNGKeyArray) -> Weights:
+        network, outputs = self.problem.network, self.problem.num_outputs
+        *keys, bias_key, readout_key = jax.random.split(key, network.layers + 2)
+        shapes = zip(keys, self.fans(width), strict=True)
+        drawn = (
+            tuple(network.weight_init * normal(key, fan, width) for key, fan in shapes),
+            network.bias_init * normal(bias_key, network.layers, width),
+            network.readout_init * normal(readout_key, outputs, width),
+        )
+        return Weights(*over_samples(drawn), jnp.zeros(outputs))
+
+
+class FullyConnected(Architecture):
+    def fans(self, width: int) -> list[int]:
+        return [self.problem.x.shape[1]] + [width] * (self.problem.network.depth - 1)
+
+    def sizes(self, record: Record, width: int) -> tuple[int, int]:
+        problem = self.problem
+        batch = max(problem.batch_size, min(len(problem.x), self.block))
+        fields = 4 * problem.network.depth * batch + inspected_fields(problem, record)
+        return width * sum(self.fans(width)), width * fields
+
+    def at_record(self, rows: Int[Array, " example"], model_state: PyTree) -> Function:
+        return eqx.Partial(_dense_outputs, self.problem.network, self.problem.x[rows])
+
+    def inspect(
+        self, weights: Weights, model_state: PyTree, record: Record, outputs: Outputs
+    ) -> Observation:
+        problem, network = self.problem, self.problem.network
+        x, width = problem.x[: problem.trained], weights.readout.shape[1]
+
+        def nudged(nudges: list[Array]) -> tuple[Array, list[Array]]:
+            raw, layers = dense_forward(network, x, weights, nudges)
+            return width * raw.sum(axis=0), layers
+
+        still = [jnp.zeros((len(x), width))] * network.depth
+        gradients, layers = jax.jacrev(nudged, has_aux=True)(still)
+        return inspect(problem, network, record, outputs, layers, gradients)
+
+
+def dense_forward(
+    network: Network,
+    x: Float[Array, "example input"],
+    weights: Weights,
+    nudges: list[Array] | None = None,
+) -> tuple[Outputs, list[Array]]:
+    """The outputs, and each layer's h. `nudges` are added to the branches, to find ∂f/∂h."""
+    layers: list[Array] = []
+    features, scales = x, (network.weight_scale, network.bias_scale)
+    for number, (matrix, bias) in enumerate(zip(weights.matrices, weights.biases, strict=True)):
+        h = contract("ij,jn->in", features, matrix) * (scales[0] * len(matrix) ** -0.5)
+        h += scales[1] * bias
+        h = h if nudges is None else h + nudges[number]
+        layers.append(network._hidden_layer.forward(layers[-1], h) if layers else h)
+        features, scales = network.activation(layers[-1]), hidden_scales(network)
+    return weights.read_out(network, features), layers
+
+
+def _dense_outputs(network: Network, x: Array, weights: Weights) -> Outputs:
+    return dense_forward(network, x, weights)[0]

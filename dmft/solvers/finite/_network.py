@@ -1,0 +1,123 @@
+"""A real network in training. It has its own forward pass, and gets its gradient by autodiff."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from ...equations._saddle_point import SaddlePoint
+from ...problem._arrays import Scalar, divide, precision
+from ...problem._losses import Outputs
+from ...problem._networks import ConvNet
+from ...problem._problem import Batch
+from ...problem._protocol import StepInfo
+from ...problem._status import Code
+from ...rules._base import UpdateRule
+from ...rules._optimizer import Optimizer, optimizer_of
+from ...training._model import Model, Observation, Run, in_blocks
+from ...training._record import Record
+from ...training._state import TrainState
+from ...training._step import Backpropagated, BatchStep, SignalOf
+from ._architecture import Architecture, Function, Weights
+from ._as_limit import ConvUnits, DenseUnits, new_velocity
+
+Result = TypeVar("Result")
+
+
+class RealNetwork(Model):
+    """The weights are θ₀ + γ u, and u is what is stored: in θ itself, the steps of a lazy network
+    would be lost to rounding. θ ← θ − η γ² N ∇_θ is then u ← u − η N ∇_u."""
+
+    architecture: Architecture
+    equations: SaddlePoint
+    initial: Weights
+    earlier: TrainState | None
+
+    def weights(self, u: Weights, share: float = 1.0) -> Weights:
+        return optax.tree.add_scale(self.initial, share * self.problem.network.richness, u)
+
+    def optimizer(self) -> Optimizer:
+        network = self.problem.network
+        units = ConvUnits() if isinstance(network, ConvNet) else DenseUnits(network)
+        return optimizer_of(self.problem, units, initial=self.initial)
+
+    def start(self) -> TrainState:
+        untrained = optax.tree.zeros_like(self.initial)
+        return self.earlier or TrainState(untrained, self.architecture.first_memory())
+
+    def enter(self, state: TrainState, batch: Batch) -> tuple[BatchStep, TrainState]:
+        raw = self.architecture.in_training(batch)
+        return _NetworkStep(batch, self.equations, self, raw, raw(self.initial)), state
+
+    def by_regime(
+        self, use: Callable[[Function], Result], raw: Function, untrained: Outputs
+    ) -> Result:
+        """Return `use(f)`, for the outputs f(u) in the form that is accurate at this richness."""
+        richness = self.problem.network.richness
+
+        def quotient(u: Weights) -> Outputs:
+            return divide(raw(self.weights(u)) - untrained, richness)
+
+        def derivative(u: Weights) -> Outputs:
+            return jax.jvp(raw, (self.weights(u, 0.5),), (u,))[1]
+
+        if not self.architecture.has_lazy_form:
+            return use(quotient)
+        tiny = richness < precision() ** 0.5
+        return jax.lax.cond(tiny, lambda: use(derivative), lambda: use(quotient))
+
+    def observe(self, state: TrainState, record: Record) -> Observation:
+        def evaluate(rows: Array) -> Outputs:
+            raw = self.architecture.at_record(rows, state.model_state)
+            return self.by_regime(lambda f: f(state.parameters), raw, raw(self.initial))
+
+        outputs = in_blocks(evaluate, len(self.problem.x), self.architecture.block)
+        if not (record.kernels or record.samples):
+            return Observation(outputs)
+        weights = self.weights(state.parameters)
+        return self.architecture.inspect(weights, state.model_state, record, outputs)
+
+    def finish(self, run: Run, state: TrainState, record: Record) -> Run:
+        problem, lazy_form = self.problem, self.architecture.has_lazy_form
+        # These two act on θ itself, which is of order 1/γ in these units.
+        raw = not isinstance(problem.optimizer, UpdateRule | None)
+        if lazy_form and not raw and problem.hyperparameters.weight_decay is None:
+            return run
+        least = 0 if lazy_form else precision() ** 0.7
+        code = jnp.where(problem.network.richness <= least, int(Code.NO_RICHNESS), run.status.code)
+        return eqx.tree_at(lambda run: run.status.code, run, code)
+
+
+class _NetworkStep(BatchStep):
+    network: RealNetwork
+    raw: Function
+    untrained: Outputs
+
+    def objective(self, parameters: Weights) -> Scalar:
+        outputs = self.network.by_regime(lambda f: f(parameters), self.raw, self.untrained)
+        return parameters.readout.shape[1] * self.batch.objective(outputs)
+
+    def backpropagate(
+        self, state: TrainState, signal_of: SignalOf, info: StepInfo | None
+    ) -> Backpropagated:
+        u, network = state.parameters, self.network
+
+        def differentiate(f: Function) -> tuple[Weights, Outputs, Scalar]:
+            outputs, backward = jax.vjp(f, u)
+            signal, loss = signal_of(outputs)
+            if not self.equations._overrides("velocity"):
+                return backward(-u.readout.shape[1] * signal)[0], outputs, loss
+            rows = self.batch.indices
+            velocity = new_velocity(
+                self.equations, network.problem, network.initial, u, rows, signal
+            )
+            return jax.tree.map(jnp.negative, velocity), outputs, loss
+
+        found = network.by_regime(differentiate, self.raw, self.untrained)
+        if info is None:
+            return Backpropagated(*found, state.model_state)
+        return Backpropagated(*found, network.architecture.remember(state.model_state, self.batch))

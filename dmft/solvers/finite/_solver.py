@@ -1,0 +1,114 @@
+"""Real networks of one width, as a check on the limit."""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from ...equations._saddle_point import SaddlePoint
+from ...problem._arrays import Scalar, as_int, precision, unknown_name
+from ...problem._networks import ConvNet, Network
+from ...problem._problem import Problem
+from ...training._model import Model
+from ...training._record import Record
+from ...training._state import TrainState
+from .._budget import float_bytes, state_copies
+from .._checkpoint import Origin
+from .._second_order import Setting
+from .._sharding import at_once
+from .._solver import Solver, as_equations
+from ._architecture import Architecture, FullyConnected
+from ._convolutional import Convolutional
+from ._network import RealNetwork
+
+_PARAMETERIZATIONS = ("mup", "neural_tangent")
+
+
+class FiniteWidth(Solver):
+    """Real networks of one width, as a check on the limit. A loss is the mean of their losses.
+
+    Args:
+        width: neurons, or channels, in each hidden layer.
+        replicas: networks, each from its own seed.
+        parameterization: "mup" uses the network's richness γ. "neural_tangent" has γ = 1/√width.
+        base_width: with "mup", the width N₀ at which a richness of 1 is the neural-tangent
+            parameterisation: γ becomes γ/√N₀.
+        equations: a `SaddlePoint` with a new `signal` or `velocity`, to check it on real networks.
+    """
+
+    width: int = eqx.field(static=True)
+    replicas: int = eqx.field(static=True)
+    parameterization: str = eqx.field(static=True)
+    base_width: int = eqx.field(static=True)
+    equations: SaddlePoint
+    _pooled: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        *,
+        width: int = 1024,
+        replicas: int = 8,
+        parameterization: str = "mup",
+        base_width: int = 1,
+        equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
+    ):
+        self.width = as_int(width, "width")
+        self.replicas = as_int(replicas, "replicas")
+        if parameterization not in _PARAMETERIZATIONS:
+            raise unknown_name("parameterization", parameterization, _PARAMETERIZATIONS)
+        self.parameterization = parameterization
+        self.base_width = as_int(base_width, "base_width")
+        self.equations = as_equations(equations)
+
+    def _richness(self, network: Network) -> Scalar:
+        if self.parameterization == "neural_tangent":
+            return jnp.asarray(self.width**-0.5, float)
+        return network.richness * self.base_width**-0.5
+
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        if record.samples > self.width:
+            raise ValueError(f"`Record(samples={record.samples})` exceeds the width, {self.width}")
+        return ()
+
+    def _bytes(self, problem: Problem, record: Record) -> float:
+        copies = 5 + state_copies(problem) + 2 * self.replicas * record.checkpoint
+        weights, fields = _architecture(problem).sizes(record, self.width)
+        return float_bytes() * (
+            at_once(self.replicas) * (copies * weights + fields) + 2 * problem.x.size
+        )
+
+    def _advice(self, problem: Problem, record: Record) -> str:
+        if isinstance(problem.network, ConvNet):
+            return "Use a smaller `width` or `batch_size`."
+        return "Use a smaller `width`, or `Causal` for the infinite-width limit."
+
+    def _first_order_only(self, network: Network) -> dict[str, Setting]:
+        """The form of the outputs that serves a tiny richness is right to first order in it."""
+        tiny = self._richness(network) < precision() ** 0.5
+        return super()._first_order_only(network) | dict(richness=(network.richness, tiny))
+
+    def _step_cost(self, problem: Problem, record: Record) -> float:
+        weights, fields = _architecture(problem).sizes(record, self.width)
+        if isinstance(problem.network, ConvNet):
+            return 4 * fields * self.width
+        return 4 * weights * problem.batch_size + 16 * fields
+
+    def _model(
+        self,
+        problem: Problem,
+        record: Record,
+        origin: Origin,
+        key: PRNGKeyArray,
+        earlier: TrainState | None,
+    ) -> Model:
+        richness = self._richness(problem.network)
+        architecture = _architecture(eqx.tree_at(lambda p: p.network.richness, problem, richness))
+        # A key of its own, so that networks are independent of a limit solved with this key.
+        weights = architecture.initialize(self.width, jax.random.fold_in(key, 2))
+        return RealNetwork(architecture.problem, architecture, self.equations, weights, earlier)
+
+
+def _architecture(problem: Problem) -> Architecture:
+    return (Convolutional if isinstance(problem.network, ConvNet) else FullyConnected)(problem)

@@ -1,0 +1,1 @@
+"""The limit, solved by iterating the saddle point."""

@@ -1,0 +1,97 @@
+"""Fixed-point iteration with a residual history, and the rule by which windows adapt."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from ...problem._arrays import Scalar
+
+
+class Iteration(eqx.Module):
+    tolerance: float = eqx.field(static=True)
+    max_iterations: int = eqx.field(static=True)
+    window: int = eqx.field(static=True)
+    max_window: int = eqx.field(static=True)
+    adapt: bool = eqx.field(static=True)
+
+
+class Attempt(eqx.Module):
+    """`residuals` repeats the last one after the iteration has stopped."""
+
+    value: PyTree
+    residuals: Float[Array, " iteration"]
+    iterations: Int[Array, ""]
+    converged: Bool[Array, ""]
+
+
+def converge(
+    update: Callable[[PyTree], tuple[PyTree, Scalar]],
+    guess: PyTree,
+    rule: Iteration,
+    abort_early: Array,
+) -> Attempt:
+    """Iterate until a value's own residual is within tolerance.
+
+    `update` gives the next value and the residual of this one. With `abort_early`, give up as
+    soon as the residual has clearly grown: a shorter window is then cheaper than waiting.
+    """
+
+    def unfinished(attempt: Attempt) -> Array:
+        last = attempt.residuals[-1]
+        growing = abort_early & (attempt.iterations > 2) & (last > 2 * attempt.residuals.min())
+        hopeless = (attempt.iterations > 0) & (growing | ~jnp.isfinite(last))
+        return ~attempt.converged & ~hopeless & (attempt.iterations < rule.max_iterations)
+
+    def iterate(attempt: Attempt) -> Attempt:
+        new, residual = update(attempt.value)
+        converged = residual <= rule.tolerance
+        pending = jnp.arange(rule.max_iterations) >= attempt.iterations
+        residuals = jnp.where(pending, residual, attempt.residuals)
+        value = optax.tree.where(converged, attempt.value, new)
+        return Attempt(value, residuals, attempt.iterations + 1, converged)
+
+    start = Attempt(guess, jnp.zeros(rule.max_iterations), jnp.int32(0), jnp.array(False))
+    return jax.lax.while_loop(unfinished, iterate, start)
+
+
+class Progress(eqx.Module):
+    """The next window's size, and the account of those so far."""
+
+    size: Int[Array, ""]
+    failed: Bool[Array, ""]
+    stats: dict[str, Array]
+
+    @staticmethod
+    def start(rule: Iteration) -> "Progress":
+        zero = jnp.int32(0)
+        stats = dict(
+            residuals=jnp.zeros(rule.max_iterations),
+            iterations=zero,
+            windows=zero,
+            rejected_windows=zero,
+            longest_window=zero,
+        )
+        return Progress(jnp.int32(min(rule.window, rule.max_window)), jnp.array(False), stats)
+
+    def after(self, attempt: Attempt, length: Array, rule: Iteration) -> "Progress":
+        """Halve a window that failed, and lengthen one that was easy."""
+        done, old = attempt.converged, self.stats
+        failed = ~done & ~(rule.adapt & (length > 1))
+        size = self.size
+        if rule.adapt:
+            longer = jnp.minimum(size + (size + 1) // 2, rule.max_window)
+            size = jnp.where(attempt.iterations <= 3, longer, size)
+            size = jnp.where(attempt.iterations > 6, size - size // 4, size)
+            size = jnp.where(done, size, jnp.maximum(length // 2, 1))
+        stats = dict(
+            residuals=jnp.maximum(old["residuals"], jnp.where(done | failed, attempt.residuals, 0)),
+            iterations=old["iterations"] + attempt.iterations,
+            windows=old["windows"] + done,
+            rejected_windows=old["rejected_windows"] + ~done,
+            longest_window=jnp.maximum(old["longest_window"], jnp.where(done, length, 0)),
+        )
+        return Progress(size.astype(jnp.int32), self.failed | failed, stats)

@@ -1,0 +1,203 @@
+"""The saddle point solved by iterating its equations."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ...equations._order_parameters import OrderParameters, Window
+from ...equations._saddle_point import SaddlePoint
+from ...problem._arrays import as_int, flag, precision, unreachable
+from ...problem._checks import check
+from ...problem._networks import Network
+from ...problem._problem import Problem, assemble
+from ...problem._tasks import Task
+from ...problem._training import GradientDescent, above_zero
+from ...training._model import Model
+from ...training._record import Record
+from ...training._state import TrainState
+from .._budget import float_bytes, population_bytes, population_cost, refuse_if_too_large
+from .._capabilities import TWO_TIME, WINDOWS, Request, check_capabilities, in_cheapest_space
+from .._checkpoint import Origin
+from .._refine import as_sampling_tolerance
+from .._sampling import as_key, principal_directions
+from .._sharding import at_once
+from .._solver import as_equations
+from ..limit._inputs import draw_outer_layers
+from ..limit._population import Population
+from ..limit._solver import DEFAULT_REPLICAS, DEFAULT_SAMPLES, SamplingSolver
+from ._iteration import Iteration
+from ._playback import solve_whole_run
+from ._unrolled import past_size, unroll
+from ._whole_run import SMOOTHING, lazy_guess, whole_window
+from ._windows import Windowed
+
+_USUAL_ITERATIONS = 8
+
+
+class FixedPoint(SamplingSolver):
+    """The infinite-width limit as the papers find it: run the neurons under a guess of the order
+    parameters, average them into a new guess, and repeat. `Causal` gives the same answer sooner;
+    choose this one to study the equations, or for two-time kernels and responses.
+
+    At depth it stores kernels of (examples × steps)² entries, so it suits small problems only.
+
+    Args:
+        samples, replicas, tolerance: as for `Causal`. At one layer, a key gives the same draws.
+        residual_tolerance: the residual at which to stop. By default 1e-4, or 1e-3 at depth.
+        max_iterations: for each window.
+        window: the steps that are solved together at first. By default 20, or all of them where
+            there are two-time kernels.
+        adapt: whether a window shrinks when its residual grows, and lengthens when it is easy.
+        equations: a `SaddlePoint`, to solve a variant of the equations.
+    """
+
+    samples: int = eqx.field(static=True)
+    replicas: int = eqx.field(static=True)
+    tolerance: float | None = eqx.field(static=True)
+    residual_tolerance: float | None = eqx.field(static=True)
+    max_iterations: int = eqx.field(static=True)
+    window: int | None = eqx.field(static=True)
+    adapt: bool = eqx.field(static=True)
+    equations: SaddlePoint
+
+    def __init__(
+        self,
+        *,
+        samples: int = DEFAULT_SAMPLES,
+        replicas: int = DEFAULT_REPLICAS,
+        tolerance: float | None = None,
+        residual_tolerance: float | None = None,
+        max_iterations: int = 40,
+        window: int | None = None,
+        adapt: bool = True,
+        equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
+    ):
+        self.samples = as_int(samples, "samples")
+        self.replicas = as_int(replicas, "replicas")
+        self.tolerance = as_sampling_tolerance(tolerance, self.replicas)
+        self.residual_tolerance = (
+            None
+            if residual_tolerance is None
+            else above_zero(residual_tolerance, "residual_tolerance")
+        )
+        self.max_iterations = as_int(max_iterations, "max_iterations")
+        self.window = None if window is None else as_int(window, "window")
+        self.adapt = flag(adapt, "adapt")
+        self.equations = as_equations(equations)
+
+    def prepare(
+        self,
+        network: Network,
+        tasks: Task | Sequence[Task],
+        training: GradientDescent,
+        *,
+        key: PRNGKeyArray | int | None = None,
+    ) -> tuple[OrderParameters, Window]:
+        """The lazy guess and one draw of the neurons, for calling the equations by hand:
+
+        order, window = FixedPoint().prepare(network, tasks, training)
+        order = SaddlePoint()(order, window)
+        """
+        checked, in_steps = check(network, tasks, training)
+        problem = in_cheapest_space(assemble(network, checked, in_steps), self.equations)
+        record = Record(two_time=True)
+        # The caller calls the equations, whatever they override, and they refuse what they must.
+        check_capabilities(TWO_TIME, Request(problem, record, SaddlePoint()))
+        self._check(problem, record)
+        refuse_if_too_large(self._bytes(problem, record), self._advice(problem, record))
+        key = jax.random.fold_in(as_key(key), 0)
+        directions = principal_directions(problem.x[: problem.trained])
+        outer_layers = draw_outer_layers(problem, directions, self.samples, key)
+        window = whole_window(problem, unroll(problem), outer_layers, key)
+        return lazy_guess(self.equations, window), window
+
+    def _rule(self, problem: Problem, record: Record) -> Iteration:
+        tolerance = self.residual_tolerance or (1e-4 if problem.network.depth == 1 else 1e-3)
+        whole_run = max(1, sum(problem.steps) + past_size(problem)[0])
+        if _two_time(problem, record):
+            window, longest = self.window or whole_run, whole_run
+        else:
+            window = self.window or 20
+            longest = min(max(window, 64 * self.adapt), max(1, *problem.steps))
+        return Iteration(tolerance, self.max_iterations, window, longest, self.adapt)
+
+    def _column(self, problem: Problem, record: Record) -> str:
+        return TWO_TIME if _two_time(problem, record) else WINDOWS
+
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        super()._check(problem, record)
+        if _two_time(problem, record) and problem.start and problem.start.schedule is None:
+            raise ValueError(
+                "Two-time kernels span all of training, so they go on only from a `start` that "
+                "FixedPoint solved on them too"
+            )
+        deep = problem.network.depth > 1
+        least = precision() * (200 if deep else 8)
+        if self.residual_tolerance is not None and self.residual_tolerance < least:
+            raise unreachable("residual_tolerance", self.residual_tolerance, least)
+        if deep and problem.network.activation.kinked:
+            return (
+                "Responses need a second derivative, so FixedPoint solves a smoothed "
+                f"{problem.network.activation.name} activation at depth, over {SMOOTHING:.0%} of "
+                "the initial RMS field. Causal takes the kink as it is.",
+            )
+        return ()
+
+    def _bytes(self, problem: Problem, record: Record) -> float:
+        if not _two_time(problem, record):
+            whole_phases = dataclasses.replace(problem, minibatches=None)
+            return 2 * population_bytes(whole_phases, record, self.samples, self.replicas, 0)
+        depth, outputs = problem.network.depth, problem.num_outputs
+        steps, examples = past_size(problem)
+        points = (len(problem.x) + examples) * (sum(problem.steps) + steps + 1)
+        kernels = (points * (1 + outputs)) ** 2
+        working = 6 * (depth - 1) * kernels + 7 * depth * points * (1 + outputs) * self.samples
+        recorded = 2 * record.two_time * (self.replicas + 1) * depth * kernels
+        return float_bytes() * (at_once(self.replicas) * working + recorded)
+
+    def _advice(self, problem: Problem, record: Record) -> str:
+        if not _two_time(problem, record):
+            return super()._advice(problem, record)
+        instead = "leave `two_time` out" if problem.network.depth == 1 else "use Causal"
+        return (
+            f"FixedPoint keeps two-time kernels for {len(problem.x):,} examples × "
+            f"{sum(problem.steps):,} steps. Use fewer of either; or to need none, {instead}."
+        )
+
+    def _step_cost(self, problem: Problem, record: Record) -> float:
+        whole_phases = dataclasses.replace(problem, minibatches=None)
+        if not _two_time(problem, record):
+            return _USUAL_ITERATIONS * population_cost(whole_phases, self.samples, 0)
+        values = len(problem.x) * (1 + problem.num_outputs)
+        steps, depth = sum(problem.steps) + past_size(problem)[0], problem.network.depth
+        return _USUAL_ITERATIONS * self.samples * values * depth**2 * (values * steps + 200)
+
+    def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
+        origin = super()._origin(problem, record, key)
+        if not _two_time(problem, record):
+            return origin
+        return Origin(origin.key, origin.directions, schedule=unroll(problem))
+
+    def _model(
+        self,
+        problem: Problem,
+        record: Record,
+        origin: Origin,
+        key: PRNGKeyArray,
+        earlier: TrainState | None,
+    ) -> Model:
+        assert origin.directions is not None
+        rule, schedule = self._rule(problem, record), origin.schedule
+        everything = problem if schedule is None else dataclasses.replace(problem, x=schedule.x)
+        outer_layers = draw_outer_layers(everything, origin.directions, self.samples, key)
+        population = Population(problem, self.equations, outer_layers, earlier=earlier)
+        if schedule is None:
+            return Windowed(problem, population, rule)
+        return solve_whole_run(population, whole_window(problem, schedule, outer_layers, key), rule)
+
+
+def _two_time(problem: Problem, record: Record) -> bool:
+    return problem.network.depth > 1 or record.two_time or past_size(problem)[1] > 0

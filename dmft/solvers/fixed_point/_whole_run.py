@@ -1,0 +1,197 @@
+"""FixedPoint on two-time kernels: all of training, on all examples, is one unknown."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from ...equations._dynamics import InitialNetwork
+from ...equations._kernels import sample_kernels
+from ...equations._lazy import initial_kernels
+from ...equations._loops import zeros
+from ...equations._order_parameters import Noise, OrderParameters, TwoTimeKernels, Window
+from ...equations._saddle_point import SaddlePoint, distance, precondition
+from ...problem._activations import blunted
+from ...problem._arrays import Scalar, frozen, root
+from ...problem._problem import Problem
+from ...rules._optimizer import optimizer_of
+from .._sampling import normal, signs
+from ..limit._inputs import InputOutputLayers
+from ..limit._kernel_machine import apply_kernel
+from ._iteration import Iteration, Progress, converge
+from ._unrolled import UnrolledSchedule
+
+# Of the initial RMS field: the smoothing of φ and φ′, and that of φ″, which only responses use.
+SMOOTHING, _BENDING = 0.05, 0.3
+
+
+def whole_window(
+    problem: Problem, schedule: UnrolledSchedule, outer_layers: InputOutputLayers, key: PRNGKeyArray
+) -> Window:
+    network = problem.network
+    if network.depth > 1 and network.activation.kinked:
+        size = schedule.field_size
+        activation = blunted(network.activation, SMOOTHING * size, _BENDING * size)
+        network = eqx.tree_at(lambda n: n.activation, network, activation)
+    (examples, outputs), times = schedule.batch.targets.shape, len(schedule.weights)
+    samples, decays = outer_layers.samples, schedule.infos.hyperparameters.weight_decay is not None
+    start = outer_layers.unlearned(0, decays)
+
+    def noise(key: PRNGKeyArray) -> Noise:
+        keys = jax.random.split(key, 4)
+        return Noise(
+            normal(keys[0], times + (times if decays else 1), examples, samples),
+            normal(keys[1], times, outputs, examples, samples),
+            signs(keys[2], times, examples, samples),
+            signs(keys[3], times, outputs, examples, samples),
+        )
+
+    indices = jnp.arange(examples)
+    optimizer = optimizer_of(problem, hyperparameters=schedule.infos.hyperparameters)
+    return Window(
+        initial_network=InitialNetwork(
+            network,
+            outer_layers.coupling(indices),
+            (),
+            (outer_layers.initial(indices),),
+            outer_layers.readout,
+            outer_layers.biases,
+        ),
+        start=start,
+        optimizer=optimizer,
+        optimizer_state=optimizer.init(start),
+        batch=schedule.batch,
+        weights=schedule.weights,
+        infos=schedule.infos,
+        length=jnp.int32(times),
+        scale=problem.target_scale,
+        trained=schedule.trained,
+        noise=tuple(map(noise, jax.random.split(jax.random.fold_in(key, 1), network.depth - 1))),
+        x=schedule.x,
+    )
+
+
+def lazy_guess(equations: SaddlePoint, window: Window) -> OrderParameters:
+    """The order parameters of a network whose kernels never move."""
+    lazy = initial_kernels(window.initial_network.network, window.x, window.x)
+    times, (examples, outputs) = len(window.rates), window.batch.targets.shape
+    still = jnp.zeros((times, examples, outputs))
+    guess = precondition(equations, window, still, still, lambda _, s: apply_kernel(lazy.ntk, s))
+    forward, backward = (times, examples), (times, outputs, examples)
+
+    def kernels(feature: Array, gradient: Array) -> TwoTimeKernels:
+        same_output = jnp.eye(outputs)[:, None, None, :, None] * gradient[:, None, None, :]
+        total = len(window.noise[0].forward)
+        first = total - times
+        return TwoTimeKernels(
+            moments=jnp.zeros((total, examples) * 2).at[:first, :, :first].set(feature[:, None]),
+            gradient_kernel=jnp.broadcast_to(same_output, backward * 2),
+            change_response=jnp.zeros(forward + backward),
+            backward_response=jnp.zeros(backward + forward),
+            equal_time_response=jnp.zeros(backward),
+        )
+
+    return OrderParameters(guess, tuple(map(kernels, lazy.feature[:-1], lazy.gradient[1:])))
+
+
+def _update(
+    equations: SaddlePoint, window: Window, order: OrderParameters
+) -> tuple[OrderParameters, Scalar]:
+    new, paths = equations._average(order, window)
+    features = [layer.features for layer in paths.layers]
+    kernels = functools.partial(
+        sample_kernels, window.initial_network.network, window.x, per_output=True
+    )
+    found = jax.vmap(kernels)(
+        features, paths.gradients, layer_rates=window.infos.hyperparameters.layer_rates
+    )
+    ntk = jax.lax.stop_gradient(found.ntk)
+    signals = equations._signals(order.outputs, window)
+    outputs = precondition(
+        equations, window, new.outputs, signals, lambda time, s: apply_kernel(ntk[time], s)
+    )
+    return OrderParameters(outputs, new.kernels), distance(order, new, window)
+
+
+def _iterate(
+    equations: SaddlePoint, window: Window, rule: Iteration
+) -> tuple[OrderParameters, Array, Progress]:
+    """Train only up to a horizon, and move it on from each converged solution."""
+    steps = len(window.rates) - 1
+
+    def until(horizon: Array) -> Window:
+        rates = jnp.where(jnp.arange(steps + 1) < horizon, window.rates, 0)
+        return eqx.tree_at(lambda w: w.infos.rate, window, rates)
+
+    def extend(carry: tuple[OrderParameters, Array, Progress]) -> Any:
+        order, reached, progress = carry
+        length = jnp.minimum(progress.size, steps - reached)
+        part = until(reached + length)
+        guess = optax.tree.where(reached == 0, lazy_guess(equations, part), order)
+        update = functools.partial(_update, equations, part)
+        attempt = converge(update, guess, rule, abort_early=rule.adapt & (length > 1))
+        order, reached = optax.tree.where(
+            attempt.converged, (attempt.value, reached + length), carry[:2]
+        )
+        return order, reached, progress.after(attempt, length, rule)
+
+    def unfinished(carry: tuple[OrderParameters, Array, Progress]) -> Array:
+        return ((carry[1] < steps) | (carry[2].stats["windows"] == 0)) & ~carry[2].failed
+
+    blank = zeros(eqx.filter_eval_shape(lazy_guess, equations, window))
+    return jax.lax.while_loop(unfinished, extend, (blank, jnp.int32(0), Progress.start(rule)))
+
+
+@eqx.filter_custom_jvp
+def _implicit(
+    setting: tuple[SaddlePoint, Window], order: OrderParameters, *, rule: Iteration
+) -> OrderParameters:
+    """`order`, a fixed point of F, with the derivative that solves (1 − ∂F/∂order) δ = δF."""
+    return order
+
+
+@_implicit.def_jvp
+def _implicit_jvp(primals: PyTree, tangents: PyTree, *, rule: Iteration) -> Any:
+    setting, order = primals[0], _implicit(*primals, rule=rule)
+    push = eqx.filter_jvp(lambda s: _update(s[0], s[1], order)[0], (setting,), (tangents[0],))[1]
+    push = jax.tree.map(lambda x, t: jnp.zeros_like(x) if t is None else t, order, push)
+    _, jacobian = jax.linearize(lambda order: _update(setting[0], setting[1], order)[0], order)
+
+    def matvec(v: OrderParameters) -> OrderParameters:
+        return jax.tree.map(jnp.subtract, v, jacobian(v))
+
+    solve = functools.partial(_richardson, rule=rule)
+    return order, jax.lax.custom_linear_solve(matvec, push, solve, transpose_solve=solve)
+
+
+def _richardson(matvec: Callable[[PyTree], PyTree], target: PyTree, *, rule: Iteration) -> Any:
+    """The same iteration as for the fixed point, linearised. The Jacobian is never formed."""
+
+    def square(tree: PyTree) -> Scalar:
+        return jnp.stack([jnp.sum(leaf**2) for leaf in jax.tree.leaves(tree)]).sum()
+
+    def update(v: PyTree) -> tuple[Any, Scalar]:
+        gap = jax.tree.map(jnp.subtract, target, matvec(v))
+        size = jnp.maximum(square(target), square(v))
+        return jax.tree.map(jnp.add, v, gap), root(square(gap) / jnp.where(size > 0, size, 1))
+
+    patient = Iteration(rule.tolerance / 10, 4 * rule.max_iterations, 1, 1, False)
+    attempt = converge(update, target, patient, abort_early=jnp.array(False))
+    return eqx.error_if(
+        attempt.value,
+        ~attempt.converged,
+        "The fixed point's derivative did not converge: raise `max_iterations`, or use Causal.",
+    )
+
+
+def fixed_point(
+    equations: SaddlePoint, window: Window, rule: Iteration
+) -> tuple[OrderParameters, Int[Array, ""], Progress]:
+    """Return the differentiable fixed point, the steps that it has reached, and its account."""
+    order, reached, progress = _iterate(frozen(equations), frozen(window), rule)
+    return _implicit((equations, window), order, rule=rule), reached, progress

@@ -1,0 +1,183 @@
+"""FixedPoint at one hidden layer, where the outputs are the only unknown: a window at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ...equations._dynamics import Neurons, forward
+from ...equations._kernels import sample_kernels
+from ...equations._order_parameters import OrderParameters, Window
+from ...equations._saddle_point import distance, precondition
+from ...problem._arrays import Scalar, frozen
+from ...problem._losses import Outputs
+from ...problem._problem import Batch
+from ...problem._protocol import StepInfo
+from ...problem._status import Code, code_if
+from ...rules._optimizer import Optimizer
+from ...training._model import Model, Observation, Run
+from ...training._record import Record
+from ...training._state import TrainState
+from ...training._step import Backpropagated, BatchStep, SignalOf
+from ..limit._kernel_machine import apply_kernel
+from ..limit._population import Population, PopulationStep
+from ._iteration import Iteration, Progress, converge
+
+# Past so many examples × outputs, the NTK is applied through the neurons and never formed.
+_LARGEST_KERNEL = 512
+
+
+class _SolvedWindow(eqx.Module):
+    """The converged outputs of the current window, of which `used` steps have been taken."""
+
+    outputs: Float[Array, "time example output"]
+    length: Int[Array, ""]
+    used: Int[Array, ""]
+    progress: Progress
+
+
+class Windowed(Model):
+    """A population that reacts to the outputs which the iteration found ahead of it."""
+
+    population: Population
+    rule: Iteration
+    takes_minibatches: ClassVar[bool] = False
+
+    def optimizer(self) -> Optimizer:
+        return self.population.optimizer()
+
+    def start(self) -> TrainState:
+        problem = self.population.problem
+        outputs = jnp.zeros((self.rule.max_window, problem.members.shape[1], problem.num_outputs))
+        ahead = _SolvedWindow(outputs, jnp.int32(0), jnp.int32(0), Progress.start(self.rule))
+        return dataclasses.replace(self.population.start(), model_state=ahead)
+
+    def enter(self, state: TrainState, batch: Batch) -> tuple[BatchStep, TrainState]:
+        batch_step, entered = self.population.enter(TrainState(state.parameters, ()), batch)
+        windowed = _WindowedStep(batch, batch_step.equations, batch_step, self.rule)
+        return windowed, dataclasses.replace(state, parameters=entered.parameters)
+
+    def observe(self, state: TrainState, record: Record) -> Observation:
+        return self.population.observe(TrainState(state.parameters, ()), record)
+
+    def failure(self, state: TrainState) -> Int[Array, ""]:
+        return code_if(state.model_state.progress.failed, Code.NOT_CONVERGED)
+
+    def finish(self, run: Run, state: TrainState, record: Record) -> Run:
+        kept = run.state and dataclasses.replace(run.state, model_state=())
+        run = dataclasses.replace(
+            run, stats=run.stats | state.model_state.progress.stats, state=kept
+        )
+        return self.population.finish(run, TrainState(state.parameters, ()), record)
+
+
+class _WindowedStep(BatchStep):
+    inner: PopulationStep
+    rule: Iteration
+
+    def batch_at(self, info: StepInfo) -> Batch:
+        weights = self.inner.population.problem.weights_at(info.phase, info.step)
+        return dataclasses.replace(self.batch, weights=weights)
+
+    def leave(self, state: TrainState) -> TrainState:
+        return self.inner.leave(state)
+
+    def backpropagate(
+        self, state: TrainState, signal_of: SignalOf, info: StepInfo | None
+    ) -> Backpropagated:
+        assert info is not None
+        own = dataclasses.replace(state, model_state=())
+        inner, start = frozen((self.inner, own))
+        ahead = jax.lax.while_loop(
+            lambda ahead: (ahead.used >= ahead.length) & ~ahead.progress.failed,
+            lambda ahead: _solve_window(inner, start, info, ahead.progress, self.rule),
+            frozen(state.model_state),
+        )
+
+        def converged_signal(outputs: Outputs) -> tuple[Outputs, Scalar]:
+            # The value is the fixed point's and the tangent is the population's. That is implicit
+            # differentiation: its linear system is triangular in time, and this pass solves it.
+            driving_outputs = ahead.outputs[ahead.used] + (outputs - jax.lax.stop_gradient(outputs))
+            return signal_of(jnp.where(ahead.progress.failed, outputs, driving_outputs))
+
+        found = self.inner.backpropagate(own, converged_signal, info)
+        return found._replace(model_state=dataclasses.replace(ahead, used=ahead.used + 1))
+
+
+def _solve_window(
+    batch_step: PopulationStep,
+    start: TrainState,
+    now: StepInfo,
+    progress: Progress,
+    rule: Iteration,
+) -> _SolvedWindow:
+    problem, equations = batch_step.population.problem, batch_step.population.equations
+    remaining = jnp.array(problem.steps)[now.phase] - now.step
+    length = jnp.clip(remaining, 1, progress.size).astype(jnp.int32)
+    times = now.step + jnp.arange(rule.max_window)
+    weights = jax.vmap(lambda step: problem.weights_at(now.phase, step))(times)
+    infos = problem.step_info(problem.rates(), jnp.full_like(times, now.phase), times)
+    window = Window(
+        initial_network=batch_step.initial_network,
+        start=start.parameters,
+        optimizer=batch_step.population.optimizer(),
+        optimizer_state=start.optimizer_state,
+        batch=batch_step.batch,
+        weights=weights,
+        infos=infos,
+        length=length,
+        scale=problem.target_scale,
+        x=problem.x[batch_step.batch.indices],
+        trained=jnp.ones(weights.shape, bool),
+    )
+    neurons = forward(batch_step.initial_network, start.parameters)
+    ntk = _tangent_kernel(
+        batch_step, neurons, window.info_at(jnp.int32(0)).hyperparameters.layer_rates
+    )
+
+    def update(outputs: Array) -> tuple[Array, Scalar]:
+        order = OrderParameters(outputs)
+        new = equations(order, window)
+        signals = equations._signals(outputs, window)
+        return precondition(equations, window, new.outputs, signals, ntk), distance(
+            order, new, window
+        )
+
+    # With no signal the outputs would stay as they are, so this guess is the lazy extrapolation.
+    still = jnp.broadcast_to(neurons.outputs(), (len(times), *batch_step.batch.targets.shape))
+    guess = precondition(equations, window, still, jnp.zeros_like(still), ntk)
+    attempt = converge(update, guess, rule, abort_early=rule.adapt & (length > 1))
+    solved = jnp.where(attempt.converged, length, jnp.int32(0))
+    return _SolvedWindow(attempt.value, solved, jnp.int32(0), progress.after(attempt, length, rule))
+
+
+def _tangent_kernel(
+    batch_step: PopulationStep, neurons: Neurons, layer_rates: Array | None
+) -> Callable[[Array, Outputs], Outputs]:
+    """The NTK as the window opens, as a function of (time, signal)."""
+    problem, equations = batch_step.population.problem, batch_step.population.equations
+    if batch_step.batch.targets.size <= _LARGEST_KERNEL:
+        x, features = problem.x[batch_step.batch.indices], [neurons.layers[0].features]
+        ntk = sample_kernels(
+            problem.network,
+            x,
+            features,
+            neurons.gradients(),
+            per_output=True,
+            layer_rates=layer_rates,
+        ).ntk
+        return lambda _, signal: apply_kernel(ntk, signal)
+
+    _, push = jax.linearize(
+        lambda p: forward(batch_step.initial_network, p).outputs(), neurons.parameters
+    )
+    _, pull = jax.linearize(
+        lambda signal: equations.velocity(neurons, signal, neurons.gradients(signal)),
+        jnp.zeros_like(batch_step.batch.targets),
+    )
+    factors = jnp.ones(2) if layer_rates is None else layer_rates
+    return lambda _, signal: push(pull(signal).by_layer(factors))

@@ -1,0 +1,1 @@
+"""Models of the infinite-width limit, which Causal, FixedPoint and Exact share."""

@@ -1,0 +1,35 @@
+"""What Causal and FixedPoint share: sampled neurons, and their lazy correction."""
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ...problem._problem import Problem
+from ...training._model import Run
+from ...training._record import Record, Timeline
+from .._checkpoint import Origin
+from .._sampling import principal_directions
+from .._solver import Solver
+from ._control import corrected
+from ._inputs import carried_inputs
+
+DEFAULT_SAMPLES, DEFAULT_REPLICAS = 2048, 16
+
+
+class SamplingSolver(Solver):
+    samples: eqx.AbstractVar[int]
+
+    def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        if record.samples > self.samples:
+            raise ValueError(f"`Record(samples={record.samples})` exceeds the solver's `samples`")
+        return ()
+
+    def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
+        if problem.start is None:
+            directions = principal_directions(problem.x[: problem.trained])
+        else:
+            key, directions = problem.start.key, jax.lax.stop_gradient(problem.start.directions)
+        return Origin(key, directions, carried_inputs(problem))
+
+    def _joined(self, run: Run, problem: Problem, timeline: Timeline) -> Run:
+        return corrected(run, problem, timeline)

@@ -1,0 +1,183 @@
+"""The one loop that trains, records, checkpoints and watches for divergence."""
+
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from ..equations._loops import lean_scan, repeat, zeros
+from ..problem._problem import Problem
+from ..problem._status import Code, Status, code_if, note, success
+from ._model import Model, Observation, Run
+from ._record import Record, Timeline
+from ._state import TrainState, restored, storable
+from ._step import train_step
+
+# Outputs this many times the largest target have diverged, whether or not they have overflowed.
+_RUNAWAY = 1e4
+
+
+class Chunk(NamedTuple):
+    """A stretch of one phase, in steps or as fractions of a flow, and the record that ends it."""
+
+    phase: Array
+    start: Array
+    length: Array
+    slot: Array
+
+
+def chunks_of(timeline: Timeline) -> tuple[Chunk, int, int]:
+    """The chunks, the longest one's steps, and how many share a checkpoint.
+
+    About √steps steps lie between checkpoints, which bounds the memory of reverse mode.
+    """
+    span = math.isqrt(int(timeline.steps[-1])) + 1
+    rows: list[tuple[int, float, float, int]] = [(0, 0, 0, 0)]
+    slot, nowhere = 0, timeline.size
+    for phase, marks in enumerate(timeline.marks):
+        for start, end in zip((0, *marks), marks, strict=False):
+            slot += 1
+            pieces = 1 if timeline.flow else math.ceil((end - start) / max(span, 32))
+            edges = [start + (end - start) * k // pieces for k in range(pieces)] + [end]
+            for a, b in itertools.pairwise(edges):
+                rows.append((phase, a, b - a, slot if b == end else nowhere))
+    rows.append((len(timeline.marks) - 1, 0, 0, nowhere))  # harmless to repeat
+    longest = max(1, math.ceil(max(row[2] for row in rows)))
+    columns = [np.array(column) for column in zip(*rows, strict=True)]
+    return Chunk(*map(jnp.asarray, columns)), longest, max(1, span // longest)
+
+
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: Array) -> Array:
+    """`flag`; or under `vmap`, one flag for the whole batch."""
+    return flag
+
+
+@_any_in_batch.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _any_in_batch(flags.any()), False
+
+
+def runaway(problem: Problem) -> Array:
+    """The size past which an output has diverged."""
+    limit = _RUNAWAY * jnp.maximum(1, jnp.max(jnp.abs(problem.y)))
+    return jax.lax.stop_gradient(limit if problem.scales is None else limit / problem.scales)
+
+
+def diverged(outputs: Array, limit: Array) -> Array:
+    return code_if(~jnp.all(jnp.abs(outputs) < limit), Code.DIVERGED)
+
+
+class LoopState(NamedTuple):
+    """All that passes from one chunk to the next."""
+
+    state: TrainState
+    status: Status
+    records: Observation
+    integrator_steps: Int[Array, ""]
+
+
+def drive(model: Model, record: Record, timeline: Timeline) -> Run:
+    """Train `model` from its start to the end of the timeline."""
+    chunks, _, group = chunks_of(timeline)
+
+    def body(carry: LoopState, chunk: Chunk) -> tuple[LoopState, None]:
+        return advance(model, record, timeline, carry, chunk), None
+
+    carry = lean_scan(body, begin(model, record, timeline), chunks, group)[0]
+    return finish(model, record, timeline, carry)
+
+
+def begin(model: Model, record: Record, timeline: Timeline) -> LoopState:
+    state = model.start()
+    optimizer_state = restored(state.optimizer_state, model.optimizer(), state.parameters)
+    state = dataclasses.replace(state, optimizer_state=optimizer_state)
+    blank = jax.eval_shape(lambda state: model.observe(state, record), state)
+    records = zeros(dataclasses.replace(blank, code=None), (timeline.size,))
+    return LoopState(state, success(), records, jnp.zeros((), jnp.int32))
+
+
+def advance(
+    model: Model, record: Record, timeline: Timeline, carry: LoopState, chunk: Chunk
+) -> LoopState:
+    """Train through one chunk, and take the record that ends it, if it has one."""
+    (state, status, records, integrator_steps), problem = carry, model.problem
+    if timeline.flow:
+        from ._flow import flow  # diffrax is slow to import
+
+        state, status, steps = flow(model, state, status, chunk.phase, chunk.length)
+        integrator_steps, end = integrator_steps + steps, jnp.zeros((), jnp.int32)
+    else:
+        state, status = _descend(model, state, status, chunk, chunks_of(timeline)[1])
+        end = chunk.start + chunk.length
+
+    # Untrained outputs are 0, and on a large data set it pays not to compute them.
+    known_start = problem.start is None and (len(problem.x) > 4096 or problem.x.size > 2**21)
+    first = int(known_start and not (record.kernels or record.samples))
+
+    def observe(state: TrainState) -> Observation:
+        seen = model.observe(state, record)
+        return dataclasses.replace(seen, code=success().code if seen.code is None else seen.code)
+
+    blank = jax.tree.map(lambda log: jnp.zeros(log.shape[1:], log.dtype), records)
+    seen = jax.lax.cond(
+        (chunk.slot >= first) & (chunk.slot < timeline.size),
+        observe,
+        lambda _: dataclasses.replace(blank, code=success().code),
+        state,
+    )
+    status = note(status, seen.code, chunk.phase, end)
+    code = diverged(seen.outputs[: problem.trained], runaway(problem))
+    status = note(status, code, chunk.phase, end)
+    # What follows a failure must not pass for a result. Adding, unlike setting, leaves the
+    # records out of reverse mode's checkpoints.
+    spoiled, seen = jnp.where(status.ok, 0, jnp.nan), dataclasses.replace(seen, code=None)
+    records = jax.tree.map(
+        lambda log, new: log.at[chunk.slot].add(new + spoiled, mode="drop"), records, seen
+    )
+    return LoopState(state, status, records, integrator_steps)
+
+
+def finish(model: Model, record: Record, timeline: Timeline, carry: LoopState) -> Run:
+    state, optimizer = carry.state, model.optimizer()
+    stats = optimizer.stats(state.optimizer_state)
+    stats |= {"integrator_steps": carry.integrator_steps} if timeline.flow else {}
+    kept = storable(state, optimizer) if record.checkpoint else None
+    return model.finish(Run(carry.records, carry.status, stats, kept), state, record)
+
+
+def _descend(
+    model: Model, state: TrainState, status: Status, chunk: Chunk, longest: int
+) -> tuple[TrainState, Status]:
+    problem, optimizer, limit = model.problem, model.optimizer(), runaway(model.problem)
+    stepwise = problem.minibatches is not None and model.takes_minibatches
+    if not stepwise:
+        batch_step, state = model.enter(state, problem.batch(chunk.phase))
+
+    # A step is short, so whatever can be is done once for the chunk.
+    steps = chunk.start + jnp.arange(longest)
+    infos = problem.step_info(problem.rates(), jnp.full_like(steps, chunk.phase), steps)
+
+    def step(carry: tuple[TrainState, Array], index: Array) -> tuple[TrainState, Array]:
+        info = jax.tree.map(lambda values: values[index], infos)
+        if stepwise:
+            own, state = model.enter(carry[0], problem.minibatch(info.phase, info.step))
+            state, outputs = train_step(own, optimizer, state, info)
+            state = own.leave(state)
+        else:
+            state, outputs = train_step(batch_step, optimizer, carry[0], info)
+        code = diverged(outputs, limit)
+        code = jnp.where(code == Code.SUCCESS, model.failure(state), code)
+        return state, jnp.where(jnp.arange(longest) == index, code, carry[1])
+
+    # Nothing after a failure is kept. Under `vmap`, the loop's length must stay one number.
+    length = jnp.where(_any_in_batch(status.ok), chunk.length, 0)
+    state, codes = repeat(step, (state, jnp.zeros(longest, jnp.int32)), length, longest)
+    worst = jnp.argmax(codes != Code.SUCCESS)
+    status = note(status, codes[worst], chunk.phase, steps[worst])
+    return state if stepwise else batch_step.leave(state), status

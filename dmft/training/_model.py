@@ -1,0 +1,116 @@
+"""What the driver needs of anything that it trains."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from ..equations._kernels import Kernels, sample_kernels
+from ..problem._losses import Outputs
+from ..problem._networks import Network
+from ..problem._problem import Batch, Problem
+from ..problem._status import Status
+from ..rules._optimizer import Optimizer, optimizer_of
+from ._record import Record
+from ._state import TrainState
+from ._step import BatchStep
+
+
+class Observation(eqx.Module):
+    """One record of one replica."""
+
+    outputs: Float[Array, "example output"]
+    kernels: Kernels | None = None
+    preactivations: Float[Array, "layer example sample"] | None = None
+    gradients: Float[Array, "layer example output sample"] | None = None
+    code: Int[Array, ""] | None = None  # a failure that showed only now; it is not recorded
+
+
+class Run(eqx.Module):
+    """What training gave. Once the replicas are joined, every array has a leading axis for them.
+
+    Attributes:
+        observations: with a leading time axis.
+        state: the last one, where a checkpoint was asked for.
+        two_time: a `TwoTime`, where it was asked for.
+        initial_ntk: the replica's own, where the lazy correction is to use it.
+    """
+
+    observations: Observation
+    status: Status
+    stats: dict[str, Array]
+    state: TrainState | None = None
+    two_time: eqx.Module | None = None
+    initial_ntk: Float[Array, "example output trained output"] | None = None
+
+
+class Model(eqx.Module):
+    """One replica of a network: the limit's neurons, a kernel machine, or a real network."""
+
+    problem: Problem
+    # Whether it is entered on each minibatch, or on the whole phase with weights for each step.
+    takes_minibatches: ClassVar[bool] = True
+
+    @property
+    def flow_tolerance(self) -> float:
+        """The default for gradient flow, which is far below a sampling error."""
+        return 1e-4
+
+    def optimizer(self) -> Optimizer:
+        return optimizer_of(self.problem)
+
+    @abc.abstractmethod
+    def start(self) -> TrainState:
+        """Return the first state. Its optimiser's state is empty, or as a checkpoint kept it."""
+
+    @abc.abstractmethod
+    def enter(self, state: TrainState, batch: Batch) -> tuple[BatchStep, TrainState]:
+        """Do what all steps on this batch share, and return the state in the form they want."""
+
+    @abc.abstractmethod
+    def observe(self, state: TrainState, record: Record) -> Observation: ...
+
+    def failure(self, state: TrainState) -> Int[Array, ""]:
+        """Return the status code of a failure of the solver itself, or 0."""
+        return jnp.zeros((), jnp.int32)
+
+    def finish(self, run: Run, state: TrainState, record: Record) -> Run:
+        """Add what only this model knows to its run."""
+        return run
+
+
+def in_blocks(
+    evaluate: Callable[[Int[Array, " example"]], PyTree], examples: int, block: int = 256
+) -> PyTree:
+    """Call `evaluate(indices)` for all examples, a block at a time, to bound the memory."""
+    blocks = -(-examples // block)
+    if blocks == 1:
+        return evaluate(jnp.arange(examples))
+    size = -(-examples // blocks)
+    indices = jnp.minimum(jnp.arange(blocks * size), examples - 1).reshape(blocks, size)
+    results = jax.lax.map(jax.checkpoint(evaluate), indices)
+    return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:examples], results)
+
+
+def inspect(
+    problem: Problem,
+    network: Network,
+    record: Record,
+    outputs: Outputs,
+    preactivations: Sequence[Float[Array, "example sample"]],
+    gradients: Sequence[Float[Array, "output example sample"]],
+) -> Observation:
+    """Make an observation from each layer's h and g."""
+    kernels = kept_h = kept_g = None
+    if record.kernels:
+        features = [network.activation(h) for h in preactivations]
+        x = problem.x[: problem.trained]
+        kernels = sample_kernels(network, x, features, gradients, per_output=record.per_output)
+    if record.samples:
+        kept_h = jnp.stack([h[:, : record.samples] for h in preactivations])
+        kept_g = jnp.stack([g[..., : record.samples].swapaxes(0, 1) for g in gradients])
+    return Observation(outputs, kernels, kept_h, kept_g)

@@ -1,0 +1,156 @@
+"""What to keep of a run, and when."""
+
+import dataclasses
+from collections.abc import Sequence, Sized
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from ..problem._arrays import as_int, concrete_or_none, flag, real
+from ..problem._limits import MOST_RECORDS, refuse_above
+from ..problem._training import GradientDescent, Training, per_phase
+
+_DEFAULT_INTERVALS = 32
+
+
+class Record(eqx.Module):
+    """What a Solution keeps. Time 0 and the end of every phase are always recorded.
+
+    Args:
+        per_phase: how many evenly spaced records each phase has; 1 keeps only its end. Without
+            this or one of the next three, there are 32.
+        every: record every so many steps of each phase.
+        steps: record after these numbers of steps, counted through all of training.
+        times: for gradient flow, record at these times, counted through all of training.
+        kernels: keep Φ, G and the NTK between all training examples.
+        per_output: keep the output indices of G and the NTK, in place of their mean.
+        samples: keep h and g of so many neurons in each layer of each replica.
+        two_time: with `FixedPoint`, keep the two-time kernels and the responses at every step.
+        checkpoint: keep the trained neurons, for `solve(start=)` and `dmft.predict`.
+    """
+
+    per_phase: int | None = eqx.field(static=True)
+    every: int | None = eqx.field(static=True)
+    steps: tuple[int, ...] | None = eqx.field(static=True)
+    times: tuple[float, ...] | None = eqx.field(static=True)
+    kernels: bool = eqx.field(static=True)
+    per_output: bool = eqx.field(static=True)
+    samples: int = eqx.field(static=True)
+    two_time: bool = eqx.field(static=True)
+    checkpoint: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        *,
+        per_phase: int | None = None,
+        every: int | None = None,
+        steps: Sequence[int] | None = None,
+        times: Sequence[float] | None = None,
+        kernels: bool = False,
+        per_output: bool = False,
+        samples: int = 0,
+        two_time: bool = False,
+        checkpoint: bool = False,
+    ):
+        if sum(choice is not None for choice in (per_phase, every, steps, times)) > 1:
+            raise ValueError("Give Record only one of `per_phase`, `every`, `steps` and `times`")
+        self.per_phase = None if per_phase is None else as_int(per_phase, "per_phase")
+        self.every = None if every is None else as_int(every, "every")
+        self.steps = self.times = None
+        for listed in (steps, times):
+            count = len(listed) if isinstance(listed, Sized) and np.iterable(listed) else 1
+            refuse_above(count, MOST_RECORDS, "records", "list fewer")
+        if steps is not None:
+            self.steps = tuple(as_int(step, "steps", minimum=0) for step in np.ravel(steps))
+        if times is not None:
+            real(times, "times", minimum=0.0)
+            self.times = tuple(float(time) for time in np.ravel(times))
+        self.per_output = flag(per_output, "per_output")
+        self.kernels = flag(kernels, "kernels") or self.per_output
+        self.samples = as_int(samples, "samples", minimum=0)
+        self.two_time = flag(two_time, "two_time")
+        self.checkpoint = flag(checkpoint, "checkpoint")
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """Where each phase is recorded: after so many steps, or after such a fraction of a flow.
+
+    The last mark of a phase is its end. A phase of no steps has none.
+    """
+
+    marks: tuple[tuple[Any, ...], ...]
+    flow: bool
+
+    @property
+    def size(self) -> int:
+        return 1 + sum(map(len, self.marks))
+
+    @property
+    def phase_ends(self) -> tuple[int, ...]:
+        return tuple(int(end) for end in np.cumsum([len(marks) for marks in self.marks]))
+
+    @property
+    def records(self) -> tuple[np.ndarray, np.ndarray]:
+        """The phase of each record, and its mark."""
+        phases = [0] + [phase for phase, marks in enumerate(self.marks) for _ in marks]
+        return np.array(phases), np.array([0] + [mark for marks in self.marks for mark in marks])
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The steps taken at each record; for a flow, the record's own number."""
+        if self.flow:
+            return np.arange(self.size)
+        phases, marks = self.records
+        return np.cumsum([0] + [marks[-1] if marks else 0 for marks in self.marks])[phases] + marks
+
+
+def timeline(record: Record, training: Training, phases: int) -> Timeline:
+    intervals = record.per_phase or _DEFAULT_INTERVALS
+    advice = "raise `every` in Record" if record.every else "lower `per_phase` in Record"
+    if isinstance(training, GradientDescent):
+        if record.times is not None:
+            raise ValueError("`Record(times=)` is for GradientFlow: use `steps=` for descent")
+        lengths = per_phase(training.steps, phases, "steps")
+        if record.steps is not None:
+            return Timeline(_cut(record.steps, lengths, "steps"), flow=False)
+        spans = [-(-n // record.every) if record.every else min(n, intervals) for n in lengths]
+        refuse_above(sum(spans), MOST_RECORDS, "records", advice)
+        marks = [
+            {*range(0, length, record.every), length}
+            if record.every
+            else {-(-length * (k + 1) // span) for k in range(span)}
+            for length, span in zip(lengths, spans, strict=True)
+        ]
+        return Timeline(tuple(tuple(sorted(phase - {0})) for phase in marks), flow=False)
+
+    if record.steps is not None or record.every is not None:
+        raise ValueError("Gradient flow has no steps: use `Record(times=)` or `Record(per_phase=)`")
+    if record.times is None:
+        refuse_above(intervals * phases, MOST_RECORDS, "records", advice)
+        return Timeline((tuple((k + 1) / intervals for k in range(intervals)),) * phases, flow=True)
+    durations = concrete_or_none(training.duration)
+    if durations is None:
+        raise ValueError("`Record(times=)` needs a `duration` that is not traced: use `per_phase=`")
+    spans = np.broadcast_to(durations, phases).tolist()
+    cuts = _cut(record.times, spans, "times", slack=1e-6 * sum(spans))
+    fractions = [[mark / span for mark in marks] for marks, span in zip(cuts, spans, strict=True)]
+    return Timeline(tuple(tuple(marks or [1.0]) for marks in fractions), flow=True)
+
+
+def _cut(
+    points: Sequence[float], lengths: Sequence[float], name: str, slack: float = 0
+) -> tuple[tuple[Any, ...], ...]:
+    """Sort `points` into phases. One within `slack` of a boundary is that boundary."""
+    if points and max(points) > sum(lengths) + slack:
+        raise ValueError(
+            f"`Record({name}=)` asks for {max(points):g}, but training ends at {sum(lengths):g}"
+        )
+    marks, start = [], 0.0
+    for length in lengths:
+        inner = {type(point)(point - start) for point in points}
+        kept = sorted(point for point in inner if slack < point < length - slack)
+        marks.append((*kept, length) if length else ())
+        start += length
+    return tuple(marks)

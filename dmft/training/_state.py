@@ -1,0 +1,67 @@
+"""Everything that changes in training. It is also what a checkpoint keeps."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ..rules._descent import Descent
+from ..rules._optimizer import Optimizer, OptState
+from ..rules._units import MethodInUnits
+
+
+class TrainState(eqx.Module):
+    """One replica's state between two steps.
+
+    Attributes:
+        parameters: what the model has learned, in its own parameter space.
+        model_state: whatever else it carries along, such as its bases or its batch-norm images.
+        optimizer_state: what the update rule and the methods remember.
+    """
+
+    parameters: PyTree
+    model_state: PyTree = None
+    optimizer_state: OptState = OptState()
+
+
+def storable(state: TrainState, optimizer: Optimizer) -> TrainState:
+    """Return the state as a checkpoint keeps it.
+
+    Momentum stays a tree of parameters, so that it can follow them into another space. The states
+    of users' rules and methods become arrays by their paths, so that a file need not know their
+    classes. The built-in methods start afresh with every phase, and keep nothing.
+    """
+    own = state.optimizer_state
+    rule = own.rule if isinstance(optimizer.rule, Descent) else _by_path(own.rule)
+    pairs = zip(optimizer.methods, own.methods, strict=True)
+    methods = tuple(_by_path(s) for method, s in pairs if isinstance(method, MethodInUnits))
+    return dataclasses.replace(state, optimizer_state=OptState(rule, methods))
+
+
+def restored(kept: OptState, optimizer: Optimizer, parameters: PyTree) -> OptState:
+    """Return a fresh state for `optimizer`, with whatever `storable` kept put back into it."""
+    fresh, rule, earlier = optimizer.init(parameters), kept.rule, list(kept.methods)
+    if rule is None:
+        rule = fresh.rule
+    elif not isinstance(optimizer.rule, Descent):
+        rule = _filled(fresh.rule, rule)
+    methods = tuple(
+        _filled(own, earlier.pop(0)) if earlier and isinstance(method, MethodInUnits) else own
+        for method, own in zip(optimizer.methods, fresh.methods, strict=True)
+    )
+    return OptState(rule, methods)
+
+
+def _by_path(tree: PyTree) -> dict[str, Array]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _filled(fresh: PyTree, arrays: dict[str, Array]) -> PyTree:
+    if jax.tree.map(jnp.shape, _by_path(fresh)) != jax.tree.map(jnp.shape, arrays):
+        raise ValueError(
+            "`keep_optimizer_state` needs an optimiser and methods whose states have the same "
+            "shapes as those that trained `start`"
+        )
+    return jax.tree.map_with_path(lambda path, _: arrays[jax.tree_util.keystr(path)], fresh)
