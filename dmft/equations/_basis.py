@@ -1,6 +1,8 @@
 """An orthonormal basis that grows, within a fixed capacity, to span the vectors that it meets."""
 
-from typing import Any
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,6 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 from ..problem._arrays import Scalar, contract, divide
 
 Vectors = Float[Array, "vector sample"]
+
+
+_UNROLLED = 3
 
 
 class Basis(eqx.Module):
@@ -37,35 +42,73 @@ class Basis(eqx.Module):
     def remainder(self, x: Vectors) -> Vectors:
         return x - contract("ir,rs->is", self.coordinates(x), self.vectors)
 
+    def worst_remainder(self, x: Vectors, tolerance: float) -> Scalar:
+        """Return the largest mean square of a row's remainder, over the mean square of x."""
+        squares = jnp.mean(x**2, axis=1)
+        if tolerance > 5e-3:  # Pythagoras is enough, and the step needs these coordinates anyway
+            missed = squares - jnp.sum(self.coordinates(x) ** 2, axis=1)
+        else:
+            missed = jnp.mean(self.remainder(x) ** 2, axis=1)
+        return jax.lax.stop_gradient(divide(missed.max(), jnp.mean(squares)))
+
+    def extension(self, x: Vectors, worst: Scalar, tolerance: float) -> "Extension":
+        def extend() -> Extension:
+            size = jax.lax.stop_gradient(jnp.mean(jnp.mean(x**2, axis=1)))
+            # Half the tolerance, so that one costly extension serves many steps.
+            least = (tolerance / 2) ** 2 * size
+            new, kept, dropped = _orthonormalize(self.remainder(self.remainder(x)), least)
+            return Extension(new, kept, divide(dropped, size))
+
+        # Only the new rows pass through the branch: it would copy the whole basis.
+        return jax.lax.cond(worst > tolerance**2, extend, lambda: _no_extension(x, worst))
+
+    def extended(self, extension: "Extension") -> "Basis":
+        new, kept, left = extension
+        rows = jnp.where(kept, self.rank + jnp.cumsum(kept) - 1, len(self.vectors))
+        vectors = self.vectors.at[rows].add(new, mode="drop")
+        rank = self.rank + kept.sum(dtype=jnp.int32)
+        return Basis(vectors, rank, jnp.maximum(self.truncated, jnp.sqrt(jnp.maximum(left, 0))))
+
     def grow(self, x: Vectors, tolerance: float) -> "Basis":
         """Take in the rows of x, once one of them has a remainder above `tolerance`.
 
         Only the choice of rows is hidden from autodiff, so a gradient is that of the value.
         """
-        squares = jax.lax.stop_gradient(jnp.mean(x**2, axis=1))
-        size = jnp.mean(squares)
-        if tolerance > 5e-3:  # Pythagoras is enough, and the step needs these coordinates anyway
-            missed = squares - jnp.sum(self.coordinates(x) ** 2, axis=1)
-        else:
-            missed = jnp.mean(self.remainder(x) ** 2, axis=1)
-        worst = divide(jax.lax.stop_gradient(missed.max()), size)
+        return self.extended(self.extension(x, self.worst_remainder(x, tolerance), tolerance))
 
-        def extend() -> tuple[Array, Array, Array]:
-            # Half the tolerance, so that one costly extension serves many steps.
-            least = (tolerance / 2) ** 2 * size
-            new, kept, dropped = _orthonormalize(self.remainder(self.remainder(x)), least)
-            return new, kept, divide(dropped, size)
 
-        # Only the new rows pass through the branch: it would copy the whole basis.
-        new, kept, left = jax.lax.cond(
-            worst > tolerance**2,
-            extend,
-            lambda: (jnp.zeros_like(x), jnp.zeros(len(x), bool), worst),
+class Extension(NamedTuple):
+    """New orthonormal rows, which of them count, and the relative square that is still left out."""
+
+    vectors: Vectors
+    kept: Bool[Array, " vector"]
+    left_out: Scalar
+
+
+def _no_extension(x: Vectors, worst: Scalar) -> Extension:
+    return Extension(jnp.zeros_like(x), jnp.zeros(len(x), bool), worst)
+
+
+def grow_all(bases: Sequence[Basis], xs: Sequence[Vectors], tolerance: float) -> tuple[Basis, ...]:
+    """Grow each layer's basis. Many layers share one loop, which is then compiled only once."""
+    pairs = list(zip(bases, xs, strict=True))
+    if len(pairs) <= _UNROLLED:
+        return tuple(basis.grow(x, tolerance) for basis, x in pairs)
+    worsts = [basis.worst_remainder(x, tolerance) for basis, x in pairs]
+
+    def extend() -> list[Extension]:
+        stacked = jax.tree.map(
+            lambda *parts: jnp.stack(parts), *zip(bases, xs, worsts, strict=True)
         )
-        rows = jnp.where(kept, self.rank + jnp.cumsum(kept) - 1, len(self.vectors))
-        vectors = self.vectors.at[rows].add(new, mode="drop")
-        rank = self.rank + kept.sum(dtype=jnp.int32)
-        return Basis(vectors, rank, jnp.maximum(self.truncated, jnp.sqrt(jnp.maximum(left, 0))))
+        found = jax.lax.map(
+            lambda layer: layer[0].extension(*layer[1:], tolerance=tolerance), stacked
+        )
+        return [jax.tree.map(operator.itemgetter(number), found) for number in range(len(pairs))]
+
+    # Stacking copies the bases, so it happens only in the steps that extend one.
+    needed = jnp.max(jnp.stack(worsts)) > tolerance**2
+    extensions = jax.lax.cond(needed, extend, lambda: [*map(_no_extension, xs, worsts)])
+    return tuple(map(Basis.extended, bases, extensions))
 
 
 def _orthonormalize(rest: Vectors, least: Scalar) -> tuple[Vectors, Bool[Array, " vector"], Scalar]:

@@ -28,8 +28,8 @@ def input_kernel(
 def tangent_kernel(
     network: Network,
     inputs: Array,
-    feature: Sequence[Array] | Array,
-    gradient: Sequence[Array] | Array,
+    feature: Float[Array, "layer *pair"],
+    gradient: Float[Array, "layer ..."],
     layer_rates: Array | None = None,
 ) -> Array:
     """NTK = Φ^L + σc² + Σ_l G^l ⊙ (σw² Φ^{l−1} + σb²), with Φ⁰ = Kˣ.
@@ -37,18 +37,14 @@ def tangent_kernel(
     `layer_rates` weight the terms, the readout's last.
     """
     weight, bias = hidden_scales(network)
-    below = [network.weight_scale**2 * inputs + network.bias_scale**2]
-    below += [weight**2 * kernel + bias**2 for kernel in feature[:-1]]
+    first = network.weight_scale**2 * inputs + network.bias_scale**2
+    below = jnp.concatenate([first[None], weight**2 * feature[:-1] + bias**2])
     top = feature[-1] + network.output_bias_scale**2
     if layer_rates is not None:
-        below, top = (
-            [layer_rates[n] * kernel for n, kernel in enumerate(below)],
-            layer_rates[-1] * top,
-        )
-    if gradient[0].ndim == 4:
-        below = [kernel[:, None, :, None] for kernel in below]
-        top = top[:, None, :, None] * jnp.eye(gradient[0].shape[1])[:, None, :]
-    return top + sum(g * kernel for g, kernel in zip(gradient, below, strict=True))
+        below, top = layer_rates[:-1, None, None] * below, layer_rates[-1] * top
+    if gradient.ndim == 5:
+        below, top = below[:, :, None, :, None], with_outputs(top, gradient.shape[2])
+    return top + jnp.sum(gradient * below, axis=0)
 
 
 def sample_kernels(
@@ -62,9 +58,10 @@ def sample_kernels(
 ) -> Kernels:
     """Φ = E[φ φᵀ] and G = E[g gᵀ] over the neurons of each layer."""
     outputs, _, samples = gradients[0].shape
-    feature = jnp.stack([contract("is,js->ij", phi, phi) for phi in features]) / samples
-    rule, count = ("cis,djs->icjd", 1) if per_output else ("cis,cjs->ij", outputs)
-    gradient = jnp.stack([contract(rule, g, g) for g in gradients]) / (samples * count)
+    phi, g = jnp.stack(features), jnp.stack(gradients)
+    feature = contract("lis,ljs->lij", phi, phi) / samples
+    rule, count = ("lcis,ldjs->licjd", 1) if per_output else ("lcis,lcjs->lij", outputs)
+    gradient = contract(rule, g, g) / (samples * count)
     return Kernels(
         feature,
         gradient,

@@ -1,18 +1,21 @@
 """The kernels of an untrained network of infinite width, which at richness 0 never change."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from ..problem._arrays import Numbers, frozen, real
 from ..problem._checks import as_tasks
 from ..problem._networks import MLP, Network, fully_connected, hidden_scales
 from ..problem._tasks import Task
-from ._gaussian import moments
+from ._gaussian import Moments, moments
 from ._kernels import Kernels, input_kernel, tangent_kernel
+
+_UNROLLED = 3  # so few layers fuse better without a loop
 
 
 class LazyKernels(NamedTuple):
@@ -71,18 +74,23 @@ def initial_diagonal(
     return _propagate(network, square, square, square).ntk
 
 
-def initial_variances(network: Network, square: Array) -> list[Array]:
-    """Each layer's variance of h, for inputs of mean square `square`."""
-    variances = [_first_covariance(network, square)]
-    for _ in range(network.depth - 1):
-        v = variances[-1]
-        variances.append(_next_covariance(network, v, moments(network.activation, v, v, v)[0]))
-    return variances
+def _over_layers(
+    network: Network, layer: Callable[[PyTree], tuple[PyTree, PyTree]], first: PyTree
+) -> PyTree:
+    """Scan upwards, so that a deep network compiles no slower than a shallow one."""
+    depth = network.depth
+    return jax.lax.scan(lambda x, _: layer(x), first, length=depth, unroll=depth <= _UNROLLED)[1]
+
+
+def initial_variances(network: Network, square: Array) -> Float[Array, "layer *example"]:
+    """Return each layer's variance of h, for inputs of mean square `square`."""
+    first = _first_covariance(network, square)
+    return _over_layers(network, lambda v: (_next_variance(network, v), v), first)
 
 
 def typical_field(network: Network, x: Array) -> Array:
     """The initial RMS of h, as a constant: the layers' geometric mean, or 1 if that is 0."""
-    variances = jnp.stack(initial_variances(frozen(network), jnp.mean(frozen(x) ** 2)))
+    variances = initial_variances(frozen(network), jnp.mean(frozen(x) ** 2))
     size = jnp.exp(jnp.mean(jnp.log(variances)) / 2)
     return jnp.where(size > 0, size, 1)
 
@@ -101,21 +109,29 @@ def _next_covariance(network: Network, covariance: Array, feature: Array) -> Arr
     return covariance + branch if network.skip else branch
 
 
+def _next_variance(network: Network, v: Array) -> Array:
+    return _next_covariance(network, v, moments(network.activation, v, v, v)[0])
+
+
 def _propagate(network: Network, left: Array, right: Array, inputs: Array) -> Kernels:
     """Forward, Φ^l = E[φ φ] under the covariance that Φ^{l−1} gives; backward,
     G^l = E[φ′ φ′] σw² G^{l+1}, plus G^{l+1} itself through a skip."""
-    covariance = _first_covariance(network, inputs)
-    feature, slopes = [], []
-    for a, b in zip(
-        initial_variances(network, left), initial_variances(network, right), strict=True
-    ):
-        values, slope = moments(network.activation, a, b, covariance)
-        feature.append(values)
-        slopes.append(slope)
-        covariance = _next_covariance(network, covariance, values)
+
+    def layer(below: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array, Array], Moments]:
+        a, b, covariance = below
+        values, slopes = moments(network.activation, a, b, covariance)
+        a, b = (_next_variance(network, v) for v in (a, b))
+        return (a, b, _next_covariance(network, covariance, values)), (values, slopes)
+
+    first = tuple(_first_covariance(network, square) for square in (left, right, inputs))
+    feature, slopes = _over_layers(network, layer, first)
     gain = (hidden_scales(network)[0] * network.weight_init) ** 2
-    gradient = [network.readout_init**2 * slopes[-1]]
-    for slope in slopes[-2::-1]:
-        gradient.insert(0, (gain * slope + network.skip) * gradient[0])
-    ntk = tangent_kernel(network, inputs, feature, gradient)
-    return Kernels(jnp.stack(feature), jnp.stack(gradient), ntk)
+    factors = (gain * slopes + network.skip).at[-1].set(network.readout_init**2 * slopes[-1])
+    gradient = jax.lax.scan(
+        lambda above, factor: (above * factor,) * 2,
+        jnp.ones_like(inputs),
+        factors,
+        reverse=True,
+        unroll=network.depth <= _UNROLLED,
+    )[1]
+    return Kernels(feature, gradient, tangent_kernel(network, inputs, feature, gradient))

@@ -1,6 +1,7 @@
 """The base noise. It is drawn in float32 and then cast, so a key means the same in float64."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -112,7 +113,13 @@ def principal_directions(x: Float[Array, "example input"]) -> Float[Array, "dire
     return directions[:SOBOL_DIMENSIONS]
 
 
-def circulant(key: PRNGKeyArray, samples: int) -> Circulant:
+def circulants(key: PRNGKeyArray, count: int, samples: int) -> tuple[Circulant, ...]:
+    """Draw them all at once, since each draw compiles to dozens of kernels."""
+    drawn = jax.vmap(lambda key: _circulant(key, samples))(jax.random.split(key, count))
+    return tuple(jax.tree.map(operator.itemgetter(number), drawn) for number in range(count))
+
+
+def _circulant(key: PRNGKeyArray, samples: int) -> Circulant:
     """A stand-in for an S × S Gaussian matrix with entries of variance 1/S."""
     keys = jax.random.split(key, 4)
     count = samples // 2 + 1

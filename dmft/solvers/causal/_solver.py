@@ -18,7 +18,7 @@ from ...training._state import TrainState
 from .._budget import population_bytes, population_cost
 from .._checkpoint import Origin
 from .._refine import as_sampling_tolerance
-from .._sampling import circulant
+from .._sampling import circulants
 from .._solver import as_equations
 from ..limit._inputs import draw_outer_layers
 from ..limit._population import Population
@@ -123,12 +123,11 @@ class Causal(SamplingSolver):
         earlier: TrainState | None,
     ) -> Model:
         assert origin.directions is not None
-        keys = jax.random.split(jax.random.fold_in(key, 1), problem.network.depth - 1)
         return Population(
             problem,
             self.equations,
             draw_outer_layers(problem, origin.directions, self.samples, key),
-            tuple(circulant(key, self.samples) for key in keys),
+            circulants(jax.random.fold_in(key, 1), problem.network.depth - 1, self.samples),
             self._capacity(problem),
             self.rank_tolerance,
             earlier,

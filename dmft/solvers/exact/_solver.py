@@ -59,7 +59,7 @@ class Exact(Solver):
         if _linear(problem):
             rank = self._capacity(problem)
             return population_bytes(problem, record, coordinates(problem, rank), 1, rank)
-        return float_bytes() * 4 * len(problem.x) * problem.trained
+        return float_bytes() * max(4, 3 * problem.network.depth) * len(problem.x) * problem.trained
 
     def _advice(self, problem: Problem, record: Record) -> str:
         return "Use fewer examples, or Causal, whose memory is linear in them."

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from ...equations._basis import Basis
+from ...equations._basis import Basis, grow_all
 from ...equations._couplings import Matrix, SampledCoupling
 from ...equations._dynamics import InitialNetwork, LimitUnits, Neurons, forward, untrained_network
 from ...equations._kernels import sample_kernels
@@ -130,10 +130,10 @@ class Population(Model):
         return [basis for basis in state.model_state if basis is not None]
 
     def grow(self, model_state: PyTree, neurons: Neurons) -> PyTree:
-        return tuple(
-            None if basis is None else basis.grow(layer.features, self.tolerance)
-            for basis, layer in zip(model_state, neurons.layers, strict=False)
-        )
+        if self.rank is None:
+            return model_state
+        features = [layer.features for layer in neurons.layers[:-1]]
+        return grow_all(model_state, features, self.tolerance)
 
 
 class PopulationStep(BatchStep):
