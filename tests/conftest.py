@@ -5,9 +5,16 @@ import pytest
 
 from dmft.solvers._compiled import make_room_to_compile
 
+# XLA's older code generator compiles in about half the time. `make test` keeps the default one.
+QUICK_CODEGEN = "--xla_cpu_use_fusion_emitters=false"
+
 
 def pytest_configure(config):
-    """Each worker gets its own cores: XLA's threads would otherwise wait on each other's."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    # An unknown flag aborts XLA, so it is set only where it is known.
+    if config.option.markexpr == "slow" and jax.__version__.startswith("0.10."):
+        os.environ["XLA_FLAGS"] = flags if QUICK_CODEGEN in flags else f"{flags} {QUICK_CODEGEN}"
+    # Each worker gets its own cores: XLA's threads would otherwise wait on each other's.
     worker = getattr(config, "workerinput", None)
     if worker and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
@@ -40,6 +47,7 @@ def _room_to_compile():
 @pytest.fixture(scope="module")
 def quick_compile():
     """For modules of many small programs, which take far longer to optimise than to run."""
-    jax.config.update("jax_disable_most_optimizations", True)
+    worthwhile = QUICK_CODEGEN not in os.environ.get("XLA_FLAGS", "")
+    jax.config.update("jax_disable_most_optimizations", worthwhile)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
