@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/dmft demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal -m slow

@@ -17,8 +17,9 @@ from ..problem._arrays import as_int, unknown_name
 from ..problem._checks import as_tasks, in_steps
 from ..problem._networks import MLP, Network
 from ..problem._problem import phases_of
+from ..problem._schedules import per_phase
 from ..problem._tasks import Task
-from ..problem._training import GradientDescent, GradientFlow, Training, per_phase, phase_rates
+from ..problem._training import GradientDescent, GradientFlow, Training, phase_rates
 from ..solvers._solver import Solver
 from ..solvers.finite._solver import FiniteWidth
 from ..training._record import Record

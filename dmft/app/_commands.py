@@ -11,7 +11,7 @@ from typing import Literal
 import jax
 import numpy as np
 
-from ..results._storage import write_atomically
+from ..results._files import write_atomically
 from ..solvers._budget import readable
 from ._text import as_csv, as_json, printable, show_results, show_table, strict
 

@@ -5,8 +5,8 @@ import os
 import pathlib
 from typing import Any, NamedTuple
 
+from ..results._files import NewerFormatError, write_atomically
 from ..results._solution import Solution
-from ..results._storage import NewerFormatError, write_atomically
 from ._study import Study
 
 FORMAT_VERSION = 1

@@ -15,8 +15,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from ..results._files import write
 from ..results._solution import Solution
-from ..results._storage import write
 from ..solvers._segments import Monitor
 from ..solvers._solve import plan, solve_under
 from ._build import fingerprint

@@ -48,21 +48,21 @@ class Coupling(eqx.Module):
 
     @abc.abstractmethod
     def initial(self, features: Field) -> Field:
-        """W₀ φ₀."""
+        """Return W₀ φ₀, the field that the untrained features below give."""
 
     @abc.abstractmethod
     def forward(self, learned: Array, below: Activations) -> Field:
-        """W₀ q + M φ."""
+        """Return W₀ q + M φ, by which the field has moved, in units of γ."""
 
     @abc.abstractmethod
     def backward(
         self, learned: Array, gradient: Backward, below: Activations, richness: Scalar
     ) -> Array:
-        """(W₀ + γ M)ᵀ g."""
+        """Return (W₀ + γ M)ᵀ g, the gradient sent back to the layer below."""
 
     @abc.abstractmethod
     def increment(self, gradient: Field, below: Activations) -> Array:
-        """dM/dt = Σ_ν g_ν Δ_ν φ_νᵀ / S, given g Δ."""
+        """Return the rate of learning dM/dt = Σ_ν g_ν Δ_ν φ_νᵀ / S, given g Δ."""
 
     @abc.abstractmethod
     def shrunk(self, retained: Scalar) -> "Coupling":

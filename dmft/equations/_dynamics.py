@@ -115,7 +115,7 @@ class Neurons(eqx.Module):
 
     @property
     def readout(self) -> Float[Array, "output sample"]:
-        """z = z₀ + γ e."""
+        """The readout's weights z = z₀ + γ e, where e is what they have learned."""
         return self.initial_network.readout + self.network.richness * self.parameters.readout
 
     def with_initial_network(self, initial_network: InitialNetwork) -> "Neurons":
@@ -124,7 +124,7 @@ class Neurons(eqx.Module):
         return Neurons(initial_network, self.parameters, self.layers)
 
     def outputs(self) -> Outputs:
-        """f = (E[z φ] − E[z₀ φ₀]) / γ + c = E[e φ + z₀ q] + c."""
+        """Return the outputs f = (E[z φ] − E[z₀ φ₀]) / γ + c = E[e φ + z₀ q] + c."""
         top = self.layers[-1]
         total = contract("is,cs->ic", top.features, self.parameters.readout)
         total += contract("is,cs->ic", top.change, self.initial_network.readout)

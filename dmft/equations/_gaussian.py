@@ -33,7 +33,7 @@ def _angle(a: Array, b: Array, c: Array) -> Array:
 
 
 def _rectifier(leak: float, a: Array, b: Array, c: Array) -> Moments:
-    """From ReLU's arc-cosine kernel, with φ(h) = leak × h + (1 − leak) relu(h)."""
+    """Use ReLU's arc-cosine kernel, since φ(h) = leak × h + (1 − leak) relu(h)."""
     angle = _angle(a, b, c)
     both = jnp.where(a * b > 0, (np.pi - angle) / (2 * np.pi), 0)  # P(u > 0 and v > 0)
     either = (a > 0) / 2 + (b > 0) / 2

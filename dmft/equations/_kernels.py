@@ -21,7 +21,7 @@ class Kernels(eqx.Module):
 def input_kernel(
     left: Float[Array, "row input"], right: Float[Array, "column input"]
 ) -> Float[Array, "row column"]:
-    """Kˣ = x xᵀ / D."""
+    """Return the inputs' kernel Kˣ = x xᵀ / D."""
     return contract("id,jd->ij", left, right) / left.shape[-1]
 
 
@@ -56,7 +56,7 @@ def sample_kernels(
     per_output: bool,
     layer_rates: Array | None = None,
 ) -> Kernels:
-    """Φ = E[φ φᵀ] and G = E[g gᵀ] over the neurons of each layer."""
+    """Return Φ = E[φ φᵀ] and G = E[g gᵀ] over the neurons of each layer, and their NTK."""
     outputs, _, samples = gradients[0].shape
     phi, g = jnp.stack(features), jnp.stack(gradients)
     feature = contract("lis,ljs->lij", phi, phi) / samples

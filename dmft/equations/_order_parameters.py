@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..problem._arrays import Scalar
+from ..problem._batch import Batch
 from ..problem._losses import Outputs
-from ..problem._problem import Batch
 from ..problem._protocol import StepInfo
 from ..rules._optimizer import Optimizer, OptState
 from ._dynamics import InitialNetwork, Parameters
@@ -36,7 +36,7 @@ class TwoTimeKernels(eqx.Module):
         return len(self.moments) - len(self.gradient_kernel)
 
     def feature_kernel(self, richness: Scalar) -> TwoTimeKernel:
-        """Φ^l = E[φ φᵀ]."""
+        """Return the two-time feature kernel Φ^l = E[φ φᵀ]."""
         first = self.initial_times
         rows = self.moments[:first] + richness * self.moments[first:]
         return rows[:, :, :first] + richness * rows[:, :, first:]

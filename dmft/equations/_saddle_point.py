@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ..problem._arrays import Scalar, contract
+from ..problem._batch import Batch
 from ..problem._losses import Outputs
-from ..problem._problem import Batch
 from ..rules._optimizer import OptState
 from . import _dynamics, _two_time
 from ._couplings import Activations, Backward, Field, KernelMemory
@@ -55,7 +55,7 @@ class SaddlePoint(eqx.Module):
     """
 
     def signal(self, batch: Batch, outputs: Outputs) -> Outputs:
-        """Δ_μ = −m_μ ∂ℓ/∂f_μ, where `batch` has the `weights` m and the `targets`."""
+        """Return Δ_μ = −m_μ ∂ℓ/∂f_μ, where `batch` has the `weights` m and the `targets`."""
         return batch.signal(outputs)
 
     def velocity(self, neurons: Neurons, signal: Outputs, gradients: Sequence[Field]) -> Parameters:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ..problem._arrays import Scalar
+from ..problem._batch import Batch
 from ..problem._losses import Outputs
-from ..problem._problem import Batch
 from ..problem._protocol import StepInfo
 from ..problem._spaces import Space
 
@@ -16,7 +16,8 @@ from ..problem._spaces import Space
 class Method(eqx.Module):
     """A change to training. Override the hooks that it needs, and pass an instance as
     `GradientDescent(method=)`. It then runs in `Causal`, `FiniteWidth` and, at one hidden layer,
-    `FixedPoint`. Its array fields can be differentiated like any other setting.
+    `FixedPoint`. Its array fields can be differentiated like any other setting; but autodiff
+    misses what a jump in a hook contributes, so check such a gradient with `dmft.gradient`.
 
     `parameters`, `gradient` and `update` are pytrees of one structure, in unit coordinates: a
     weight is θ₀ + γ s û, with s = 1/√width between hidden layers and 1 elsewhere. Entries of the

@@ -129,7 +129,7 @@ def as_int(value: Any, name: str, *, minimum: int = 1) -> int:
 
 
 def flag(value: Any, name: str) -> bool:
-    """Not `bool(value)`, which takes the text "false" as true."""
+    """Return true or false. Unlike `bool`, this refuses the text "false"."""
     if np.ndim(value) or value not in (True, False):
         raise ValueError(f"`{name}` must be true or false, not {value!r}")
     return bool(value)
@@ -152,5 +152,5 @@ def unreachable(name: str, value: float | None, least: float) -> ValueError:
 
 
 def frozen(tree: PyTree) -> Any:
-    """`tree` with no gradient through its arrays."""
+    """Return `tree` with no gradient through its arrays."""
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree)

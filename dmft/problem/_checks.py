@@ -15,8 +15,9 @@ from ._limits import LIMITS, MOST_BATCHED_EXAMPLES, refuse_above
 from ._networks import ConvNet, Network
 from ._problem import SPLITS, Problem, columns_needed, phases_of
 from ._scales import warn_of_scale
+from ._schedules import per_phase
 from ._tasks import Task
-from ._training import GradientDescent, GradientFlow, Phase, Training, per_phase
+from ._training import GradientDescent, GradientFlow, Phase, Training
 
 
 def is_valid(problem: Problem) -> Bool[Array, ""]:

@@ -1,7 +1,6 @@
 """A network, its tasks and their training, laid out as the solvers read them."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -11,51 +10,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ._arrays import Scalar, divide
-from ._losses import Loss, Outputs
+from ._batch import Batch
 from ._networks import ConvNet, Network
 from ._protocol import Hyperparameters, Minibatches, Rates, StepInfo, minibatches
+from ._schedules import per_phase
 from ._spaces import Space
 from ._tasks import Task
-from ._training import GradientDescent, GradientFlow, Phase, Training, per_phase, phase_rates
+from ._training import GradientDescent, GradientFlow, Phase, Training, phase_rates
 
 SPLITS = ("train", "test", "validation")
-
-
-class Batch(eqx.Module):
-    """The examples that a step sees. A solver may pad it with examples of weight 0.
-
-    Attributes:
-        indices: each example's number, counted through all tasks.
-        weights: m, on each example's loss.
-        targets: y.
-        heads: which outputs belong to each example's head.
-        loss: gives each example's loss from its outputs, targets and head.
-        scales: γ / γ_head, which multiplies the network's outputs, if a head has its own richness.
-    """
-
-    indices: Int[Array, " example"]
-    weights: Float[Array, " example"]
-    targets: Float[Array, "example output"]
-    heads: Bool[Array, "example output"]
-    loss: Loss
-    scales: Float[Array, "*example output"] | None = None
-
-    def objective(self, outputs: Outputs) -> Scalar:
-        """Return the weighted loss Σ m_μ ℓ(f_μ, y_μ)."""
-        return jnp.sum(self.weights * self.loss(self._at_heads(outputs), self.targets, self.heads))
-
-    def signal(self, outputs: Outputs) -> Outputs:
-        """Return the error signal Δ_μ = −m_μ ∂ℓ/∂f_μ."""
-        return -jax.grad(self.objective)(outputs)
-
-    def _at_heads(self, outputs: Outputs) -> Outputs:
-        return outputs if self.scales is None else outputs * self.scales
-
-    def _without_idle(self, signal: Callable[["Batch", Outputs], Outputs], f: Outputs) -> Outputs:
-        """Return a user's signal, with 0 at weight 0: solvers pad with different examples."""
-        # Subtracted, and not masked, so that a weight of 0 keeps its derivative.
-        fixed = dataclasses.replace(self, weights=jax.lax.stop_gradient(self.weights))
-        return signal(self, f) - jnp.where(self.weights[:, None] == 0, signal(fixed, f), 0)
 
 
 class Problem(eqx.Module):
@@ -113,7 +76,7 @@ class Problem(eqx.Module):
 
     @property
     def plain(self) -> bool:
-        """Whether a step changes nothing but what its own batch pushes on."""
+        """Whether training is plain descent, so that a step changes only what its batch does."""
         return not (self.methods or self.optimizer or jax.tree.leaves(self.hyperparameters))
 
     @property
@@ -201,7 +164,7 @@ def _members(phase: Phase, tasks: Sequence[Task], seed: int) -> tuple[np.ndarray
 
 
 def _head_scales(network: Network, tasks: Sequence[Task], earlier: Array | None) -> Array | None:
-    """γ / γ_head for each output."""
+    """Return γ / γ_head for each output, or None if no head has its own richness."""
     scales = earlier
     for task in tasks:
         if task.richness is None:

@@ -119,7 +119,7 @@ def success() -> Status:
 
 
 def note(status: Status, code: ArrayLike, phase: ArrayLike = 0, step: ArrayLike = 0) -> Status:
-    """`status` with `code` as its failure, unless it has failed already."""
+    """Return `status` with `code` as its failure, unless it has failed already."""
 
     def keep(old: Array, new: ArrayLike) -> Array:
         return jnp.where(status.ok & (code != Code.SUCCESS), new, old).astype(jnp.int32)

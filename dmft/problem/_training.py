@@ -1,7 +1,6 @@
 """How a network is trained: phases, each a weighting of the tasks."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -14,8 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ._arrays import Numbers, Scalar, as_int, concrete_or_none, flag, real, scalar, unknown_name
 from ._limits import LIMITS, MOST_PHASES, refuse_above
 from ._losses import Loss, LossFunction, as_loss
-
-Schedule = Callable[[Any], ArrayLike]  # of the step: a Python integer, or a traced float
+from ._schedules import as_rates, per_phase
 
 
 class Phase(eqx.Module):
@@ -77,41 +75,6 @@ def _as_phases(phases: Any) -> tuple[Phase, ...] | None:
         raise ValueError("`phases` must be a list with one entry for each phase, such as [0, 1, 0]")
     refuse_above(len(phases), MOST_PHASES, "phases", "use fewer, and go on with `start=`")
     return tuple(_as_phase(phase, number) for number, phase in enumerate(phases))
-
-
-def per_phase(values: Any, phases: int, name: str) -> tuple[Any, ...]:
-    """One value for each phase, from a tuple of them or from one for all."""
-    if not isinstance(values, tuple):
-        return (values,) * phases
-    if len(values) != phases:
-        raise ValueError(f"`{name}` has {len(values)} values, but there are {phases} phases")
-    return values
-
-
-def _as_rate(rate: Numbers | Schedule | Sequence[Numbers | Schedule], steps: int) -> Array:
-    rates = real(_evaluate(rate, steps) if callable(rate) else rate, "learning_rate", minimum=0.0)
-    if callable(rate) and rates.shape != (steps,):
-        raise ValueError(f"A schedule must give one number for a step, not shape {rates.shape[1:]}")
-    return rates
-
-
-def _evaluate(schedule: Callable[[Any], ArrayLike], steps: int) -> ArrayLike | list[ArrayLike]:
-    """A schedule's values, as Python's own arithmetic would give them.
-
-    An integer array would not do: its negative powers are 0, and its products wrap around. Floats
-    are quick and exact. A schedule that branches or indexes gets Python's integers instead.
-    """
-    with contextlib.suppress(TypeError, IndexError):
-        return jax.vmap(schedule)(jnp.arange(steps, dtype=float))
-    try:
-        return [schedule(step) for step in range(steps)]
-    except AttributeError:  # it uses an array's methods
-        return jax.vmap(schedule)(jnp.arange(steps))
-    except (TypeError, IndexError, ArithmeticError) as error:
-        raise ValueError(
-            f"The schedule in `learning_rate` must give a rate for steps 0 to {steps - 1}, "
-            f"but it failed: {error}"
-        ) from error
 
 
 def _per_phase(value: Any, name: str, most: int = 1) -> Array | None:
@@ -211,7 +174,7 @@ class GradientDescent(eqx.Module):
         if epochs_over not in ("largest", "task"):
             raise unknown_name("`epochs_over`", epochs_over, ("largest", "task"))
         self.epochs_over = epochs_over
-        self.learning_rate = _as_rates(1 if learning_rate is None else learning_rate, self.steps)
+        self.learning_rate = as_rates(1 if learning_rate is None else learning_rate, self.steps)
         self.loss = as_loss(loss)
         self.phases = _as_phases(phases)
         self.batch_size = None if batch_size is None else as_int(batch_size, "batch_size")
@@ -234,20 +197,6 @@ class GradientDescent(eqx.Module):
         self.method = (
             () if method is None else tuple(method) if isinstance(method, Sequence) else (method,)
         )
-
-
-def _as_rates(rate: Any, steps: Any) -> Any:
-    """Schedules become arrays, once the steps are known."""
-    listed = isinstance(rate, list | tuple) and any(callable(r) or np.ndim(r) for r in rate)
-    if not listed and not callable(rate):
-        return real(rate, "learning_rate", minimum=0.0)
-    if steps is None:
-        return tuple(r if callable(r) else _as_rate(r, 0) for r in rate) if listed else rate
-    if callable(rate):
-        if not isinstance(steps, tuple):
-            return _as_rate(rate, steps)[None]
-        rate = [rate] * len(steps)
-    return tuple(map(_as_rate, rate, per_phase(steps, len(rate), "steps")))
 
 
 def phase_rates(training: GradientDescent, steps: Sequence[int]) -> list[Array]:

@@ -19,7 +19,7 @@ class Estimate(eqx.Module):
     replicas: int = eqx.field(static=True)
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
-        """The confidence interval, from Student's t distribution."""
+        """Return the ends of the confidence interval at this `level`, from Student's t."""
         from scipy.special import stdtrit
 
         if not 0 < level < 1:

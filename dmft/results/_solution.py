@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from ..problem._arrays import root
 from ..problem._status import Status
-from . import _storage
+from . import _files, _storage
 from ._encoding import NotStorableError, encoded
 from ._estimate import Estimate, jackknife, leave_one_out
 from ._settings import Description
@@ -124,7 +124,7 @@ class Solution(eqx.Module):
         return self._description.plain()
 
     def to_xarray(self) -> Any:
-        """Everything as an `xarray.Dataset` with named axes."""
+        """Return all the results as an `xarray.Dataset` with named axes."""
         return _storage.to_dataset(self)
 
     def save(self, path: str | os.PathLike) -> None:
@@ -142,12 +142,12 @@ class Solution(eqx.Module):
                     f"`{error}`: a file holds no code",
                     stacklevel=2,
                 )
-        _storage.write(dataset, path)
+        _files.write(dataset, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Solution":
         """Read a file that `save` wrote, in this release or an earlier one."""
-        dataset = _storage.read(path)
+        dataset = _files.read(path)
         try:
             return cls(**_storage.fields_of(dataset, TwoTime))
         except (KeyError, TypeError, ValueError) as error:
@@ -157,16 +157,26 @@ class Solution(eqx.Module):
             ) from None
 
     def examples(self, task: int) -> slice:
-        """Where a task's training examples lie along an example axis."""
+        """Return the slice at which a task's training examples lie along an example axis."""
         number = range(len(self.task_sizes))[task]
         start = sum(self.task_sizes[:number])
         return slice(start, start + self.task_sizes[number])
 
     def estimate(self, quantity: Callable[..., Any], *others: "Solution") -> Estimate:
-        """`quantity(solution)` with its error bar, by the jackknife over replicas.
+        """Give any number that is derived from solutions its error bar, by the jackknife.
 
-        With `others`, it is `quantity(solution, *others)`, and replicas are paired: solutions
-        that share a key then give a far tighter bar on their difference.
+        Args:
+            quantity: a function of this Solution and then of the `others`.
+            others: Solutions whose replicas are paired with these. Those that share a key give a
+                far tighter bar on their difference.
+
+        Returns:
+            The quantity, with its standard error over the replicas.
+
+        Example:
+            ```python
+            solution.estimate(lambda s: s.loss_matrix[-1, 0] / s.loss_matrix[0, 0])
+            ```
         """
         return self._estimate(quantity, others, with_bias=False)
 
@@ -191,7 +201,7 @@ class Solution(eqx.Module):
 
     @property
     def _loss_name(self) -> str | None:
-        """None for a custom loss."""
+        """The name of the loss that was trained on, or None for a custom one."""
         name = json.loads(self._description.text)["training"]["loss"]
         return name if name in ("squared", "cross_entropy") else None
 

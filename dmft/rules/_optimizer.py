@@ -16,8 +16,9 @@ from ..methods._layer_rates import LayerRates
 from ..methods._pull import Pull
 from ..methods._weight_decay import WeightDecay
 from ..problem._arrays import Scalar, divide
+from ..problem._batch import Batch
 from ..problem._losses import Outputs
-from ..problem._problem import Batch, Problem
+from ..problem._problem import Problem
 from ..problem._protocol import Hyperparameters, StepInfo
 from ._base import UpdateRule
 from ._descent import Descent

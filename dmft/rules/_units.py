@@ -10,8 +10,8 @@ from jaxtyping import PyTree
 
 from ..methods._base import Method
 from ..problem._arrays import Scalar
+from ..problem._batch import Batch
 from ..problem._losses import Outputs
-from ..problem._problem import Batch
 from ..problem._protocol import StepInfo
 from ._base import UpdateRule
 

@@ -18,7 +18,7 @@ def float_bytes() -> int:
 
 
 def inspected_fields(problem: Problem, record: Record) -> int:
-    """Arrays over neurons that recording kernels or samples needs."""
+    """Count the arrays over neurons that recording kernels or samples needs."""
     inspects = record.kernels or record.samples
     return problem.network.depth * problem.trained * (2 + problem.num_outputs) if inspects else 0
 

@@ -84,7 +84,7 @@ def _check_layout(checkpoint: Checkpoint, task: Task) -> None:
 
 
 def _same(a: PyTree, b: PyTree) -> bool:
-    """As far as can be seen: traced values pass."""
+    """Return whether two trees are equal. Traced values cannot be seen, and count as equal."""
     if len({jax.tree.structure(a), jax.tree.structure(b)}) > 1:
         return False
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)

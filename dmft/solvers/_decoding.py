@@ -10,9 +10,9 @@ from jaxtyping import PyTree
 from ..equations._basis import Basis
 from ..equations._dynamics import Parameters
 from ..equations._saddle_point import SaddlePoint
+from ..problem._batch import Batch
 from ..problem._losses import Loss
 from ..problem._networks import CNN, MLP, ResNet
-from ..problem._problem import Batch
 from ..problem._protocol import Hyperparameters, StepInfo
 from ..problem._sealed import Sealed
 from ..results._encoding import Encoded

@@ -121,7 +121,13 @@ def _train(
                 runs, carry, place, is_last=place == len(lengths) and len(runs) + 1 == groups
             )
     runs.append(_finish(model, record, timeline, carry))
-    return runs[0] if size > 1 else _stack(runs)
+    return runs[0] if size > 1 else jax.tree.map(_stack, *runs)
+
+
+def _stack(*parts: Array) -> Array | np.ndarray:
+    """Stack on the host, since a program with an argument for every replica compiles slowly."""
+    is_key = jnp.issubdtype(parts[0].dtype, jax.dtypes.prng_key)
+    return jnp.stack(parts) if is_key else np.stack(parts)
 
 
 def _is_eager(tree: PyTree) -> bool:
@@ -141,7 +147,6 @@ def _wait(tree: PyTree) -> PyTree:
 
 
 _prepare = bounded_jit(prepare)
-_stack = bounded_jit(lambda runs: jax.tree.map(lambda *parts: jnp.stack(parts), *runs))
 
 
 @bounded_jit

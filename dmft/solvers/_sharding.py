@@ -50,14 +50,14 @@ def _placed(tree: Tree, spec: Callable[[Array], PartitionSpec]) -> Tree:
 
 
 def over_samples(tree: Tree) -> Tree:
-    """Arrays whose last axis runs over neurons."""
+    """Spread arrays whose last axis runs over neurons across the mesh's samples axis."""
     if _devices("samples") == 1:
         return tree
     return _placed(tree, lambda x: PartitionSpec(*[None] * (x.ndim - 1), "samples"))
 
 
 def everywhere(tree: Tree) -> Tree:
-    """A whole copy on each device, so that every process can read it."""
+    """Put a whole copy on each device, so that every process can read it."""
     if not is_spread():
         return tree
     return _placed(tree, lambda _: PartitionSpec())

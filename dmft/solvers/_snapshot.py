@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..results._storage import package_version, write_atomically
+from ..results._files import write_atomically
+from ..results._storage import package_version
 from ..training._driver import LoopState
 from ..training._model import Run
 

@@ -95,7 +95,7 @@ def solve_under(
     keep_optimizer_state: bool | None = None,
     throw: bool = True,
 ) -> Solution:
-    """`solve`, with a say in what the host does during a long one."""
+    """Do what `solve` does, with a `monitor` for what the host does during a long run."""
     tasks, training = check(network, tasks, training)
     checkpoint = None if start is None else checkpoint_of(start, "`start`")
     if checkpoint is not None:

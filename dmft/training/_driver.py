@@ -54,7 +54,7 @@ def chunks_of(timeline: Timeline) -> tuple[Chunk, int, int]:
 
 @jax.custom_batching.custom_vmap
 def _any_in_batch(flag: Array) -> Array:
-    """`flag`; or under `vmap`, one flag for the whole batch."""
+    """Return `flag`; or under `vmap`, one flag that says whether any in the batch is set."""
     return flag
 
 

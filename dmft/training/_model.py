@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from ..equations._kernels import Kernels, sample_kernels
+from ..problem._batch import Batch
 from ..problem._losses import Outputs
 from ..problem._networks import Network
-from ..problem._problem import Batch, Problem
+from ..problem._problem import Problem
 from ..problem._status import Status
 from ..rules._optimizer import Optimizer, optimizer_of
 from ._record import Record

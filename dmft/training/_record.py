@@ -9,7 +9,8 @@ import numpy as np
 
 from ..problem._arrays import as_int, concrete_or_none, flag, real
 from ..problem._limits import MOST_RECORDS, refuse_above
-from ..problem._training import GradientDescent, Training, per_phase
+from ..problem._schedules import per_phase
+from ..problem._training import GradientDescent, Training
 
 _DEFAULT_INTERVALS = 32
 

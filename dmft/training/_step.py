@@ -9,8 +9,8 @@ from jaxtyping import PyTree
 
 from ..equations._saddle_point import SaddlePoint
 from ..problem._arrays import Scalar
+from ..problem._batch import Batch
 from ..problem._losses import Outputs
-from ..problem._problem import Batch
 from ..problem._protocol import StepInfo
 from ..rules._optimizer import Optimizer
 from ._state import TrainState

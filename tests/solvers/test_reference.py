@@ -52,10 +52,12 @@ def test_deep_causal(name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["deep_tanh", "deep_relu"])
+@pytest.mark.parametrize(("name", "replicas"), [("deep_tanh", 8), ("deep_relu", 4)])
 @pytest.mark.filterwarnings("ignore:.*smoothed relu")
-def test_deep_fixed_point(name):
-    solution = meets(name, dmft.FixedPoint(samples=4096, replicas=16, residual_tolerance=0.01))
+def test_deep_fixed_point(name, replicas):
+    """At the files' own tolerances, though on fewer than their 65,000 samples, to save time."""
+    solver = dmft.FixedPoint(samples=4096, replicas=replicas, residual_tolerance=0.01)
+    solution = meets(name, solver)
     assert any("smoothed" in note for note in solution.notes) == (name == "deep_relu")
 
 

@@ -49,6 +49,12 @@ def test_real_valued_settings_do_not_retrace():
     assert len(traces) == first > 0
 
 
+def test_stats_say_whether_the_lazy_correction_ran():
+    assert run().stats["lazy_correction"].all()
+    decayed = dmft.GradientDescent(learning_rate=0.4, steps=20, weight_decay=0.1)
+    assert not run(training=decayed).stats["lazy_correction"].any()
+
+
 def test_a_key_fixes_the_draws():
     np.testing.assert_array_equal(run(key=None).outputs, run(key=jax.random.key(0)).outputs)
     assert rms(run(key=1).outputs, run(key=0).outputs) > 1e-4

@@ -51,7 +51,7 @@ class Exact(Solver):
         return idle * is_spread()
 
     def _first_order_only(self, network: Network) -> dict[str, Setting]:
-        """The lazy solution holds the order γ, which is 0, and not the order γ²."""
+        """Name the richness, since the lazy solution lacks the term in γ²."""
         linear = network.activation.name == "linear"
         return {} if linear else dict(richness=(network.richness, network.richness == 0))
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from ...problem._arrays import contract
+from ...problem._batch import Batch
 from ...problem._losses import Outputs
 from ...problem._networks import Network, hidden_scales
-from ...problem._problem import Batch, Problem
+from ...problem._problem import Problem
 from ...training._model import Observation, inspect
 from ...training._record import Record
 from .._budget import inspected_fields
@@ -37,7 +38,7 @@ class Weights(eqx.Module):
         )
 
     def read_out(self, network: Network, features: Float[Array, "example width"]) -> Outputs:
-        """wᵀ φ / N + σc c / √N."""
+        """Return wᵀ φ / N + σc c / √N, the outputs before centring and the factor 1/γ."""
         width = features.shape[1]
         outputs = contract("in,cn->ic", features, self.readout) / width
         return outputs + network.output_bias_scale * width**-0.5 * self.output_bias
@@ -47,7 +48,7 @@ Function = Callable[[Weights], Outputs]
 
 
 class Architecture(eqx.Module):
-    """Its state is whatever a record needs to know of the batches before it."""
+    """A real network's forward pass. Its state is what a record needs of earlier batches."""
 
     problem: Problem
     block: ClassVar[int] = 256  # examples that a record evaluates at once

@@ -11,9 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ...equations._kernels import Kernels
 from ...problem._arrays import contract, divide
+from ...problem._batch import Batch
 from ...problem._losses import Outputs
 from ...problem._networks import Network, ResNet
-from ...problem._problem import Batch
 from ...training._model import Observation, in_blocks
 from ...training._record import Record
 from ._architecture import Architecture, Function, Weights

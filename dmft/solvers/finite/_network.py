@@ -11,9 +11,9 @@ from jaxtyping import Array
 
 from ...equations._saddle_point import SaddlePoint
 from ...problem._arrays import Scalar, divide, precision
+from ...problem._batch import Batch
 from ...problem._losses import Outputs
 from ...problem._networks import ConvNet
-from ...problem._problem import Batch
 from ...problem._protocol import StepInfo
 from ...problem._status import Code
 from ...rules._base import UpdateRule

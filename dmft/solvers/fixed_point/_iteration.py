@@ -20,7 +20,7 @@ class Iteration(eqx.Module):
 
 
 class Attempt(eqx.Module):
-    """`residuals` repeats the last one after the iteration has stopped."""
+    """An iteration's result. `residuals` repeats the last one after it has stopped."""
 
     value: PyTree
     residuals: Float[Array, " iteration"]

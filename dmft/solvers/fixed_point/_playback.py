@@ -15,8 +15,9 @@ from ...equations._order_parameters import OrderParameters, Window
 from ...equations._saddle_point import Paths
 from ...equations._two_time import second_moment
 from ...methods._early_stopping import EarlyStopping
+from ...problem._batch import Batch
 from ...problem._networks import Network
-from ...problem._problem import Batch, Problem
+from ...problem._problem import Problem
 from ...problem._protocol import StepInfo
 from ...problem._status import Code, code_if
 from ...results._solution import TwoTime

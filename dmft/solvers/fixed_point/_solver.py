@@ -96,10 +96,19 @@ class FixedPoint(SamplingSolver):
         *,
         key: PRNGKeyArray | int | None = None,
     ) -> tuple[OrderParameters, Window]:
-        """The lazy guess and one draw of the neurons, for calling the equations by hand:
+        """Set up for calling the equations by hand.
 
-        order, window = FixedPoint().prepare(network, tasks, training)
-        order = SaddlePoint()(order, window)
+        Args:
+            network, tasks, training, key: as for `solve`.
+
+        Returns:
+            The lazy guess of the order parameters, and one draw of the neurons for all of training.
+
+        Example:
+            ```python
+            order, window = dmft.FixedPoint().prepare(network, tasks, training)
+            order = dmft.SaddlePoint()(order, window)
+            ```
         """
         checked, in_steps = check(network, tasks, training)
         problem = in_cheapest_space(assemble(network, checked, in_steps), self.equations)

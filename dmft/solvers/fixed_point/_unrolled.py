@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float
 
 from ...equations._lazy import typical_field
 from ...problem._arrays import Scalar
+from ...problem._batch import Batch
 from ...problem._losses import Head, Loss, Outputs
-from ...problem._problem import Batch, Problem
+from ...problem._problem import Problem
 from ...problem._protocol import Hyperparameters, StepInfo
 
 _NO_PHASE = 2**30  # of a past step: it counts towards none of this training's phases
@@ -23,7 +24,7 @@ _NEUTRAL = dict(momentum=0, weight_decay=0, pull=0, layer_rates=1, stop_loss=-np
 
 
 class UnrolledSchedule(eqx.Module):
-    """It has one more time than there are steps, at which the end is seen and nothing trains."""
+    """Every step's examples and settings, and one last time at which nothing trains."""
 
     x: Float[Array, "example input"]
     batch: Batch
@@ -57,7 +58,7 @@ def past_size(problem: Problem) -> tuple[int, int]:
 
 
 def unroll(problem: Problem) -> UnrolledSchedule:
-    """The problem's own examples come first, and its own steps last."""
+    """Lay out the steps so far. The problem's own examples come first, and its own steps last."""
     phases, steps = clocks(problem)
     infos = problem.step_info(problem.rates(), jnp.asarray(phases), jnp.asarray(steps))
     members = np.arange(len(phases))[:, None], problem.members[phases]

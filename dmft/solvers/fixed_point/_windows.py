@@ -14,8 +14,8 @@ from ...equations._kernels import sample_kernels
 from ...equations._order_parameters import OrderParameters, Window
 from ...equations._saddle_point import distance, precondition
 from ...problem._arrays import Scalar, frozen
+from ...problem._batch import Batch
 from ...problem._losses import Outputs
-from ...problem._problem import Batch
 from ...problem._protocol import StepInfo
 from ...problem._status import Code, code_if
 from ...rules._optimizer import Optimizer

@@ -7,8 +7,8 @@ from jaxtyping import Array, Float, Int
 from ...equations._kernels import Kernels, with_outputs
 from ...equations._saddle_point import SaddlePoint
 from ...problem._arrays import contract
+from ...problem._batch import Batch
 from ...problem._losses import Outputs
-from ...problem._problem import Batch
 from ...problem._protocol import StepInfo
 from ...training._model import Model, Observation
 from ...training._record import Record
@@ -17,12 +17,12 @@ from ...training._step import Backpropagated, BatchStep, SignalOf
 
 
 def apply_kernel(kernel: Array, signal: Outputs) -> Outputs:
-    """`kernel` is [row, column], or [row, output, column, output]."""
+    """Multiply a signal by a kernel, [row, column] or [row, output, column, output]."""
     return contract("ij,jc->ic" if kernel.ndim == 2 else "icjd,jd->ic", kernel, signal)
 
 
 class KernelMachine(Model):
-    """Its parameters are each training example's Δ, summed over time."""
+    """A lazy network. Its parameters are each training example's Δ, summed over time."""
 
     ntk: Float[Array, "example trained"] | Float[Array, "example output trained output"]
     kernels: Kernels | None = None
@@ -67,7 +67,7 @@ class _AllExamplesStep(BatchStep):
 
 
 class _OwnExamplesStep(BatchStep):
-    """Its parameters are only what this batch has added to `earlier`."""
+    """A step whose parameters are only what this batch has added to `earlier`."""
 
     block: Array
     offset: Outputs

@@ -11,8 +11,8 @@ from ...equations._couplings import Matrix, SampledCoupling
 from ...equations._dynamics import InitialNetwork, LimitUnits, Neurons, forward, untrained_network
 from ...equations._kernels import sample_kernels
 from ...equations._saddle_point import SaddlePoint
+from ...problem._batch import Batch
 from ...problem._networks import hidden_scales
-from ...problem._problem import Batch
 from ...problem._protocol import StepInfo
 from ...problem._status import Code, code_if
 from ...rules._optimizer import Optimizer, optimizer_of
