@@ -238,7 +238,10 @@ def test_a_new_layer_agrees_with_real_networks_down_to_richness_zero():
         for name in ("outputs", "ntk"):
             assert_agree(run(limit, richness), run(real, richness), name)
     assert rms(run(limit, 1e-5).outputs, run(limit, 0).outputs) < 1e-3
-    assert rms(run(limit, 1).outputs, run(limit, 1, gain=0.0).outputs) > 0.03
+    # The comparison could tell this layer from a dense one.
+    gated, dense = run(real, 1), run(limit, 1, gain=0.0)
+    error = np.hypot(rms(gated.outputs_stderr), rms(dense.outputs_stderr))
+    assert rms(gated.outputs, dense.outputs) > 3 * error
 
 
 def test_a_new_layer_that_repeats_the_residual_one_equals_it():
