@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.installed
+INSTALLED := .venv/.installed
+READY := .venv/.ready
 
 .PHONY: demo test test-slow lint benchmark
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/dmft demo
 
 test: $(READY)
@@ -21,8 +22,12 @@ lint: $(READY)
 benchmark: $(READY)
 	for name in device first_answer one_layer depth gradients scale memory capacity; do $(BIN)/python -m benchmarks.$$name || exit; done
 
-$(READY): pyproject.toml
+$(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dmft needs Python 3.11 or later: run make PYTHON=path/to/python")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(READY): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

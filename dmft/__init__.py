@@ -8,15 +8,19 @@ from .analysis._compare import compare
 from .analysis._gradient import gradient
 from .analysis._predict import predict
 from .analysis._tune import tune
+from .analysis._weights import raw_weights
 from .equations._lazy import lazy_kernels
 from .equations._order_parameters import OrderParameters
 from .equations._saddle_point import SaddlePoint
+from .problem._from_modules import from_equinox, from_flax, from_torch
 from .problem._networks import CNN, MLP, ResNet
+from .problem._standard import StandardMLP
 from .problem._status import SolveError
 from .problem._tasks import Task
 from .problem._training import GradientDescent, GradientFlow
 from .results._estimate import Estimate
 from .results._solution import Solution
+from .rules._mup import MuP
 from .solvers._solve import solve
 from .solvers.causal._solver import Causal
 from .solvers.exact._solver import Exact
@@ -37,16 +41,21 @@ __all__ = [
     "FixedPoint",
     "GradientDescent",
     "GradientFlow",
+    "MuP",
     "OrderParameters",
     "Record",
     "ResNet",
     "SaddlePoint",
     "Solution",
     "SolveError",
+    "StandardMLP",
     "Task",
     "analysis",
     "compare",
     "data",
+    "from_equinox",
+    "from_flax",
+    "from_torch",
     "gradient",
     "layers",
     "lazy_kernels",
@@ -54,6 +63,7 @@ __all__ = [
     "predict",
     "protocols",
     "raw_parameters",
+    "raw_weights",
     "rules",
     "solve",
     "theories",

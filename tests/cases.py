@@ -5,6 +5,7 @@ import os
 import pathlib
 
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 
@@ -30,8 +31,15 @@ def reference(name):
     """A reference file, and the problem that it describes."""
     case = json.loads((REFERENCE / f"{name}.json").read_text())
     kind = dmft.GradientFlow if "duration" in case["training"] else dmft.GradientDescent
-    tasks = [dmft.Task(t["x"], t["y"]) for t in case["tasks"]] if case["tasks"] else paper_tasks()
-    return case, (dmft.MLP(**case["network"]), tasks, kind(**case["training"]))
+    tasks = [dmft.Task(**task) for task in case["tasks"]] if case["tasks"] else paper_tasks()
+    standard, training = case.get("standard_network"), dict(case["training"])
+    network = dmft.StandardMLP(**standard) if standard else dmft.MLP(**case["network"])
+    for part, module in dict(optimizer=optax, method=dmft.methods).items():
+        if settings := dict(case.get(part) or {}):
+            training[part] = getattr(module, settings.pop("name"))(**settings)
+    if "optimizer" in training and not standard:
+        training["optimizer"] = dmft.MuP(training["optimizer"])
+    return case, (network, tasks, kind(**training))
 
 
 def reference_error(case, solution):

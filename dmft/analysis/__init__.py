@@ -5,7 +5,15 @@ from ._compare import Comparison
 from ._coordinates import CoordinateCheck, coordinate_check
 from ._features import alignment, feature_change, feature_evolution
 from ._gradient import Gradient
-from ._metrics import average, forgetting, forgetting_rate, learning
+from ._metrics import (
+    average,
+    backward_transfer,
+    forgetting,
+    forgetting_rate,
+    forward_transfer,
+    learning,
+    stability_gap,
+)
 from ._tangent import attribution, sharpness
 from ._tune import Tuning
 
@@ -18,14 +26,17 @@ __all__ = [
     "alignment",
     "attribution",
     "average",
+    "backward_transfer",
     "coordinate_check",
     "feature_change",
     "feature_evolution",
     "forgetting",
     "forgetting_rate",
+    "forward_transfer",
     "layer_capacity",
     "learning",
     "manifold_capacity",
     "sharpness",
     "simulated_capacity",
+    "stability_gap",
 ]

@@ -12,6 +12,7 @@ Kernel = Float[Array, "*lead example example"]
 
 
 def need_kernels(solution: Solution, what: str, *, tangent: bool = False) -> None:
+    solution._need_every_task(what)
     if solution.feature_kernel is None:
         raise ValueError(f"{what} needs kernels: solve with `record=dmft.Record(kernels=True)`")
     if tangent and solution.ntk is None:

@@ -20,6 +20,15 @@ Matrix = Float[Array, "phase task"]
 SCORES = tuple(
     split + name for split in ("", "test_", "validation_") for name in ("loss", "accuracy", "error")
 )
+_NEED_MORE_RECORDS = ("forward_transfer", "stability_gap", "recovered_gap")
+_NEED_LATER_PHASE = dict(
+    forgetting="Forgetting",
+    forgetting_rate="Forgetting",
+    backward_transfer="Transfer",
+    forward_transfer="Transfer",
+    stability_gap="The stability gap",
+    recovered_gap="The stability gap",
+)
 
 
 def own_phases(weights: Float[Array, "phase task"]) -> Int[Array, " task"]:
@@ -30,56 +39,84 @@ def own_phases(weights: Float[Array, "phase task"]) -> Int[Array, " task"]:
 def _measure(source: Solution | Numbers, score: str, metric: str) -> Estimate:
     if score not in SCORES:
         raise unknown_name("score", score, SCORES)
+    kind = score.split("_")[-1]
     if isinstance(source, Solution):
         if source.steps.ndim > 1:
             raise ValueError("This is a batch of solutions: compute the metric inside `jax.vmap`")
         name, count = score.replace("error", "accuracy"), source.num_replicas
         if name not in source._values:
             raise ValueError(f"There is no {score!r}: the tasks have no {score.split('_')[0]} set")
+        if metric != "learning":
+            source._need_every_task(f"`{metric}`")
+        elif source._follows_task:
+            metric = "at_phase_ends"
         scores, weights, rows = source._values[name], source.task_weights, source.phase_ends
         left_out = source._without_each(name) if count > 1 else None
-        exact, flipped = source._exact, score.endswith("error")
+        exact, flipped = source._exact, kind == "error"
+    elif metric in _NEED_MORE_RECORDS:
+        raise ValueError(f"`{metric}` needs a Solution: it reads more than the phases' ends")
     else:
         scores = real(source, "solution")
         if scores.ndim != 2 or scores.shape[0] != scores.shape[1]:
             raise ValueError(f"Give a Solution or a [task, task] matrix, not shape {scores.shape}")
         weights, rows = jnp.eye(len(scores)), tuple(range(len(scores)))
         left_out, count, exact, flipped = None, 1, False, False
-    if metric.startswith("forgetting"):
-        check_later_phase(weights, "Forgetting")
-    value, stderr, undefined = _evaluate(scores, left_out, weights, rows, flipped, score, metric)
-    if concrete_or_none(undefined):
+    if metric in _NEED_LATER_PHASE:
+        check_later_phase(weights, _NEED_LATER_PHASE[metric])
+    values, errors, has_zero = _evaluate(scores, left_out, weights, rows, flipped, kind)
+    if metric == "forgetting_rate" and concrete_or_none(has_zero):
         raise ValueError(f"The forgetting rate is undefined: a task's {score} was exactly 0")
-    return Estimate(value, stderr if count > 1 or exact else None, count)
+    return Estimate(values[metric], errors[metric] if count > 1 or exact else None, count)
 
 
-@bounded_jit  # as one program, since its many small operations would each be compiled
+@bounded_jit  # all metrics as one program, since its many small operations would each be compiled
 def _evaluate(
     scores: Float[Array, "time task"],
     left_out: Float[Array, "replica time task"] | None,
     weights: Float[Array, "phase task"],
     rows: tuple[int, ...],
     flipped: bool,
-    score: str,
-    metric: str,
-) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
-    """Return the metric, its standard error, and whether it divides by 0."""
-    own = own_phases(weights)
+    kind: str,
+) -> tuple[dict[str, Scalar], dict[str, Scalar], Bool[Array, ""]]:
+    """Return the metrics, their standard errors, and whether the forgetting rate divides by 0."""
 
-    def evaluate(scores: Array) -> tuple[Scalar, Bool[Array, ""]]:
-        matrix = (1 - scores if flipped else scores)[np.array(rows)]
-        if metric.startswith("forgetting"):
-            return _forgetting(matrix, own, score, relative=metric == "forgetting_rate")
-        row = _diagonal(matrix, own) if metric == "learning" else matrix[-1]
-        return row.mean(), jnp.array(False)
+    def evaluate(scores: Array) -> tuple[dict[str, Scalar], Bool[Array, ""]]:
+        return _all_metrics(1 - scores if flipped else scores, np.array(rows), weights, kind)
 
-    value, undefined = evaluate(scores)
-    stderr = jnp.zeros(()) if left_out is None else jackknife(jax.vmap(evaluate)(left_out)[0])
-    return value, stderr, undefined
+    values, has_zero = evaluate(scores)
+    if left_out is None:
+        return values, jax.tree.map(jnp.zeros_like, values), has_zero
+    errors = jackknife(jnp.stack([*jax.vmap(evaluate)(left_out)[0].values()], axis=1))
+    return values, dict(zip(sorted(values), errors, strict=True)), has_zero
 
 
-def _diagonal(matrix: Matrix, own: Array) -> Float[Array, " task"]:
-    return matrix[own, jnp.arange(len(own))]
+def _all_metrics(
+    scores: Float[Array, "time task"], ends: np.ndarray, weights: Matrix, kind: str
+) -> tuple[dict[str, Scalar], Bool[Array, ""]]:
+    def mean(terms: Array, among: Array) -> Scalar:
+        return divide(jnp.sum(jnp.where(among, terms, 0)), jnp.sum(among, dtype=float))
+
+    own, sign = own_phases(weights), -1 if kind == "accuracy" else 1
+    tasks, phases = jnp.arange(len(own)), jnp.arange(len(ends))[:, None]
+    badness = sign * scores
+    last, first = badness[ends], badness[np.append(0, ends[:-1])]  # of each phase
+    learned, earlier = last[own, tasks], own < len(ends) - 1
+    best = jnp.min(last, axis=0, where=(phases >= own) & (phases < len(ends) - 1), initial=jnp.inf)
+    reference = jnp.where(earlier, learned if kind == "loss" else best, 1)
+    phase_of = np.searchsorted(ends, np.arange(1, len(scores)))
+    worst = first.at[phase_of].max(badness[1:], mode="drop")
+    metrics = dict(
+        learning=sign * learned.mean(),
+        at_phase_ends=sign * last.mean(),
+        average=sign * last[-1].mean(),
+        forgetting=mean(last[-1] - reference, earlier),
+        forgetting_rate=mean(divide(last[-1] - reference, sign * reference), earlier),
+        backward_transfer=mean(learned - last[-1], earlier),
+        forward_transfer=mean(badness[0] - first[own, tasks], own > 0),
+        stability_gap=mean(worst - first, phases > own),
+        recovered_gap=mean(worst - jnp.maximum(first, last), phases > own),
+    )
+    return metrics, jnp.any(reference == 0)
 
 
 def learning(solution: Solution | Numbers, score: str = "loss") -> Estimate:
@@ -143,6 +180,57 @@ def forgetting_rate(solution: Solution | Numbers, score: str = "loss") -> Estima
     return _measure(solution, score, "forgetting_rate")
 
 
+def backward_transfer(solution: Solution | Numbers, score: str = "loss") -> Estimate:
+    """Measure BWT: how much better the tasks before the last phase have become since their own.
+
+    It is negative where they are forgotten, whatever the score.
+
+    Args:
+        solution, score: as for `forgetting`.
+
+    Returns:
+        The metric, with its standard error.
+    """
+    return _measure(solution, score, "backward_transfer")
+
+
+def forward_transfer(solution: Solution, score: str = "loss") -> Estimate:
+    """Measure FWT: how much better the later tasks are as their phase begins than at time 0.
+
+    Args:
+        solution: a Solution.
+        score: as for `forgetting`.
+
+    Returns:
+        The metric, with its standard error.
+    """
+    return _measure(solution, score, "forward_transfer")
+
+
+def stability_gap(solution: Solution, score: str = "loss", *, recovered: bool = False) -> Estimate:
+    """Measure how far an earlier task's score dips in a phase, below where that phase found it.
+
+    It is the mean over all pairs of a phase and an earlier task. A dip can be brief, so solve with
+    `Record(after_switch=)`.
+
+    Args:
+        solution: a Solution.
+        score: as for `forgetting`.
+        recovered: count only the part of the dip that is regained by the end of the phase.
+
+    Returns:
+        The metric, with its standard error.
+    """
+    found = _measure(solution, score, "recovered_gap" if recovered else "stability_gap")
+    steps, switches = concrete_or_none(solution.steps), np.array(solution.phase_ends[:-1])
+    if steps is not None and np.any(np.append(np.diff(steps), 1)[switches] > 1):
+        raise ValueError(
+            "The dip may lie between these records: solve with `Record(after_switch=50)`, say, to "
+            "record each of the first steps of a phase"
+        )
+    return found
+
+
 def check_later_phase(weights: Float[Array, "phase task"], what: str) -> None:
     """Raise unless some task was learned before the last phase."""
     seen = concrete_or_none(_any_earlier(weights))
@@ -153,20 +241,3 @@ def check_later_phase(weights: Float[Array, "phase task"], what: str) -> None:
 @jax.jit
 def _any_earlier(weights: Float[Array, "phase task"]) -> Bool[Array, ""]:
     return jnp.any(own_phases(weights) < len(weights) - 1)
-
-
-def _forgetting(
-    matrix: Matrix, own: Array, score: str, *, relative: bool
-) -> tuple[Scalar, Bool[Array, ""]]:
-    earlier = own < len(matrix) - 1
-    if score.endswith("loss"):
-        reference, sign = _diagonal(matrix, own), 1
-    else:
-        sign = -1 if score.endswith("accuracy") else 1
-        since = jnp.arange(len(matrix) - 1)[:, None] >= own
-        reference = sign * jnp.min(jnp.where(since, sign * matrix[:-1], jnp.inf), axis=0)
-    reference = jnp.where(earlier, reference, 1)
-    terms = sign * (matrix[-1] - reference)
-    terms = terms / reference if relative else terms
-    undefined = relative & jnp.any(reference == 0)
-    return jnp.sum(jnp.where(earlier, terms, 0)) / earlier.sum(), undefined

@@ -11,19 +11,32 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from .. import data, protocols
-from ..problem._arrays import as_int, unknown_name
+from ..methods import Method
+from ..problem._arrays import as_int, flag, scalar, unknown_name
 from ..problem._checks import as_tasks, in_steps
-from ..problem._networks import MLP, Network
+from ..problem._networks import MLP, Network, ScaledNetwork
 from ..problem._problem import phases_of
 from ..problem._schedules import per_phase
+from ..problem._standard import StandardMLP
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent, GradientFlow, Training, phase_rates
+from ..rules._mup import MuP
 from ..solvers._solver import Solver
 from ..solvers.finite._solver import FiniteWidth
 from ..training._record import Record
-from ._schema import ARCHITECTURES, METHODS, SEQUENCES, Settings, arguments
+from ._schema import (
+    ARCHITECTURES,
+    LEARNING_METHODS,
+    METHODS,
+    OPTIMIZERS,
+    SEQUENCES,
+    Settings,
+    arguments,
+    parameters,
+)
 
 _PROTOCOLS = {
     "sequential": lambda count: None,
@@ -59,8 +72,13 @@ class Builder:
             tasks = self._keep("tasks", settings["data"], self._tasks)
         with _inside("network"):
             network = self._network(dict(settings["network"]))
+        with _inside("optimizer"):
+            parts = dict(optimizer=self._optimizer(settings, network))
+        with _inside("method"):
+            parts["method"] = self._methods(dict(settings["method"]))
         with _inside("training"):
-            training = self._training(dict(settings["training"]), tasks)
+            given = {name: part for name, part in parts.items() if part}
+            training = self._training(settings["training"] | given, tasks)
         with _inside("solver"):
             options = dict(settings["solver"])
             seed, solver = as_int(options.pop("seed", 0), "seed", minimum=0), self._solver(options)
@@ -78,9 +96,11 @@ class Builder:
 
     def _tasks(self, options: dict[str, Any]) -> tuple[Task, ...]:
         sequence = options.pop("sequence", None)
-        normalize = options.pop("normalize", False)
-        if normalize not in (True, False, "columns"):
-            raise ValueError(f'`normalize` must be true or false, or "columns", not {normalize!r}')
+        normalize, border = options.pop("normalize", False), options.pop("pad", None)
+        if normalize not in (True, False, "columns", "centered"):
+            raise ValueError(
+                f'`normalize` must be true or false, "columns" or "centered", not {normalize!r}'
+            )
         if sequence is not None and sequence not in SEQUENCES:
             raise unknown_name("sequence", sequence, SEQUENCES)
         sources = [name for name in ("name", "path", "folder") if name in options]
@@ -108,8 +128,12 @@ class Builder:
         self._refuse_idle(
             options, "data", {"sequence"}, f"with this source and sequence={sequence!r}"
         )
+        if border is not None:
+            found = [data.pad(task, border) for task in as_tasks(found)]
         if normalize:
-            found = data.normalize(as_tasks(found), per_column=normalize == "columns")
+            found = data.normalize(
+                as_tasks(found), per_column=normalize == "columns", center=normalize == "centered"
+            )
         return as_tasks(found)
 
     def _source(self, options: dict[str, Any]) -> Any:
@@ -132,9 +156,45 @@ class Builder:
         if name not in ARCHITECTURES:
             raise unknown_name("architecture", name, ARCHITECTURES)
         kind = ARCHITECTURES[name]
-        network = kind(**_take(options, arguments(kind) | arguments(MLP) - {"skip"}))
+        takes_width = kind is StandardMLP or "network.architecture" in self.swept
+        if "width" in options and not takes_width:
+            raise ValueError(
+                "The key 'width' belongs under [solver]. Only a standard network has its own."
+            )
+        if kind is StandardMLP and "width" not in options:
+            raise ValueError('architecture = "standard" needs the `width` of your own network')
+        scales = arguments(MLP) - {"skip"} if issubclass(kind, ScaledNetwork) else set()
+        network = kind(**_take(options, arguments(kind) | scales))
         self._refuse_idle(options, "network", {"architecture"}, f"in {kind.__name__}")
         return network
+
+    def _optimizer(self, settings: Settings, network: Network) -> Any:
+        """A standard network takes it as its script would, and any other under μP."""
+        options = dict(settings["optimizer"])
+        name = options.pop("name", "none")
+        if name == "none":
+            self._refuse_idle(options, "optimizer", {"name"}, "without a `name`")
+            return None
+        make = _named("optimizer", name, OPTIMIZERS)
+        if ("learning_rate" in options) == ("learning_rate" in settings["training"]):
+            raise ValueError("Give a `learning_rate` in one place: here, or in [training]")
+        # As arrays, the numbers can be swept without compiling again.
+        own = {
+            key: flag(value, key) if key == "nesterov" else scalar(value, key)
+            for key, value in _take(options, parameters(make) | {"clip_norm"}).items()
+        }
+        self._refuse_idle(options, "optimizer", {"name"}, f"in {name}")
+        clip = [optax.clip_by_global_norm(own.pop("clip_norm"))] if "clip_norm" in own else []
+        optimizer = optax.chain(*clip, make(**{"learning_rate": 1.0} | own))
+        return optimizer if isinstance(network, StandardMLP) else MuP(optimizer)
+
+    def _methods(self, options: dict[str, Any]) -> list[Method]:
+        name = options.pop("name", "none")
+        names = name if isinstance(name, list) else [name] * (name != "none")
+        kinds = [_named("method", name, LEARNING_METHODS) for name in names]
+        own = _take(options, parameters(*kinds))
+        self._refuse_idle(options, "method", {"name"}, f"with name={name!r}")
+        return [kind(**_take(dict(own), parameters(kind))) for kind in kinds]
 
     def _training(self, options: dict[str, Any], tasks: tuple[Task, ...]) -> Training:
         protocol = options.pop("protocol", "sequential")
@@ -191,6 +251,13 @@ def _scheduled(training: GradientDescent, name: str, tasks: tuple[Task, ...]) ->
     peaks = zip(phase_rates(training, steps), steps, strict=True)
     rates = [peak * np.cos(np.pi / 2 * np.arange(count) / count) ** 2 for peak, count in peaks]
     return dataclasses.replace(training, learning_rate=rates)
+
+
+def _named(what: str, name: object, known: dict[str, Callable[..., Any]]) -> Callable[..., Any]:
+    for own, function in known.items():
+        if own.lower() == str(name).lower():
+            return function
+    raise unknown_name(what, name, [*known, "none"])
 
 
 def _take(options: dict[str, Any], names: set[str]) -> dict[str, Any]:

@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 import xarray
 
-from ..analysis import average, feature_evolution, forgetting, forgetting_rate, learning
+from ..analysis import (
+    average,
+    backward_transfer,
+    feature_evolution,
+    forgetting,
+    forgetting_rate,
+    forward_transfer,
+    learning,
+    stability_gap,
+)
 from ..results._solution import Solution
 from ._folder import FORMAT_VERSION, Damaged, Folder
 from ._study import Study
@@ -36,7 +45,14 @@ def summary(solution: Solution) -> dict[str, tuple[tuple[str, ...], Any]]:
     measures: dict[str, Any] = {
         f"{name}_{score}": (metric, score) for score in scores for name, metric in METRICS.items()
     }
-    for name, (metric, *which) in (measures | {"feature_evolution": [feature_evolution]}).items():
+    measures["feature_evolution"] = [feature_evolution]
+    for metric in (backward_transfer, forward_transfer, stability_gap):
+        measures |= {f"{metric.__name__}_{score}": (metric, score) for score in scores}
+    for name in ("dead_units", "effective_rank"):
+        for suffix, values in (("", getattr(solution, name)), ("_stderr", solution._stderr(name))):
+            if values is not None:
+                found[name + suffix] = ("record", "layer"), values
+    for name, (metric, *which) in measures.items():
         with contextlib.suppress(ValueError):
             estimate = metric(solution, *which)
             found[name] = (), estimate.value if solution.status else np.nan
@@ -54,6 +70,8 @@ def _coordinate(values: list[Any]) -> list[Any]:
 
 def _is_classification(solution: Solution) -> bool:
     """Whether the targets are classes: one-hot, or on one output a few levels such as ±1."""
+    if solution._follows_task:
+        return solution._loss_name == "cross_entropy"
     targets, heads = np.asarray(solution.targets), np.asarray(solution._context["heads"])
     values = targets[heads]
     few = len(set(values.tolist())) <= max(2, len(targets) // 2) and (values % 1 == 0).all()

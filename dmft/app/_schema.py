@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
+import optax
 import pydantic
 
-from .. import data
+from .. import data, methods
 from ..problem._arrays import unknown_name
 from ..problem._networks import CNN, MLP, ResNet
+from ..problem._standard import StandardMLP
 from ..problem._training import GradientDescent, GradientFlow
 from ..solvers.causal._solver import Causal
 from ..solvers.exact._solver import Exact
@@ -25,8 +27,20 @@ SEQUENCES: dict[str, Callable[..., Any]] = {
     "similar": data.similar,
     "teacher_student": data.teacher_student,
 }
-ARCHITECTURES: dict[str, Any] = {"mlp": MLP, "cnn": CNN, "resnet": ResNet}
+ARCHITECTURES: dict[str, Any] = {"mlp": MLP, "cnn": CNN, "resnet": ResNet, "standard": StandardMLP}
 METHODS: dict[str, Any] = {"causal": Causal, "fixed_point": FixedPoint, "exact": Exact}
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    name: getattr(optax, name)
+    for name in ("sgd", "adam", "adamw", "rmsprop", "adagrad", "lion", "sign_sgd")
+}
+LEARNING_METHODS: dict[str, Callable[..., methods.Method]] = {
+    name: getattr(methods, name)
+    for name in ("EWC", "SI", "MAS", "LwF", "DER", "AGEM", "KernelAnchor")
+}
+
+
+def parameters(*functions: Callable[..., Any]) -> set[str]:
+    return {name for function in functions for name in inspect.signature(function).parameters}
 
 
 def arguments(*functions: Callable[..., Any]) -> set[str]:
@@ -36,23 +50,31 @@ def arguments(*functions: Callable[..., Any]) -> set[str]:
 
 KEYS = {
     "data": arguments(data.read, data.read_images, *SEQUENCES.values())
-    | {"name", "path", "target", "folder", "sequence", "normalize"},
+    | {"name", "path", "target", "folder", "sequence", "normalize", "pad"},
     "network": arguments(*ARCHITECTURES.values()) - {"layer"} | {"architecture"},
     "training": arguments(GradientDescent, GradientFlow) - {"optimizer", "method", "reverse_only"}
     | {"schedule", "protocol", "rounds", "replay_weight", "replay_buffer"},
     "solver": arguments(FiniteWidth, *METHODS.values()) - {"equations"} | {"method", "seed"},
     "record": arguments(Record) - {"checkpoint"},
+    "optimizer": {"name", "learning_rate", "b1", "b2", "eps", "weight_decay", "decay"}
+    | {"momentum", "nesterov", "clip_norm"},
+    "method": parameters(*LEARNING_METHODS.values()) | {"name"},
 }
+CASE = "cases.case"  # the sweep's axis over the tables [cases.<label>]
+_FULL_NAMES = [f"{section}.{key}" for section, keys in KEYS.items() for key in keys]
+# A short name means one of these only if it can mean nothing else.
+_SECOND_MEANINGS = ("optimizer.", "method.", "network.width")
 # The settings that take only integers.
 COUNTS = {
     f"{section}.{key}"
     for section, keys in {
         "data": "num_tasks per_class test_per_class seed size examples test_examples dimension "
-        "hidden classes",
-        "network": "depth",
+        "hidden classes pad",
+        "network": "depth width",
+        "method": "buffer",
         "training": "steps epochs batch_size seed max_steps rounds replay_buffer",
         "solver": "width base_width samples replicas rank window max_iterations seed",
-        "record": "per_phase every samples",
+        "record": "per_phase every samples after_switch probe",
     }.items()
     for key in keys.split()
 }
@@ -74,6 +96,7 @@ _StudyFile = pydantic.create_model(
     __config__=_STRICT,
     name=(str, "study"),
     sweep=(dict[str, pydantic.JsonValue], {}),
+    cases=(dict[str, dict[str, pydantic.JsonValue]], {}),
     **{name: _table(name, keys) for name, keys in _TABLES.items()},  # type: ignore[call-overload]
 )
 
@@ -96,28 +119,36 @@ def check_keys(study: Mapping[str, pydantic.JsonValue]) -> None:
         section, *key = map(str, error["loc"])
         if error["type"] != "extra_forbidden":
             form = "text in quotes" if section == "name" else f"a table, written [{section}]"
+            form = "a set of tables, each written [cases.label]" if section == "cases" else form
             raise ValueError(f"`{section}` must be {form}, not {error['input']!r}") from None
         if key:
             wrong = unknown_name(f"key in [{section}]:", key[0], _TABLES[section])
         else:
             wrong = unknown_name("section", section, _StudyFile.model_fields)
-        raise _misplaced(key[0] if key else section) or wrong from None
+        raise _misplaced(key[0] if key else section, section) or wrong from None
 
 
-def _misplaced(key: str) -> ValueError | None:
-    homes = [f"[{section}]" for section, keys in KEYS.items() if key in keys]
+def _misplaced(key: str, section: str) -> ValueError | None:
+    if section == "training" and key in ("optimizer", "method"):
+        return ValueError(f'Give the {key} a table of its own: [{key}], with name = "…".')
+    homes = [f"[{name.split('.')[0]}]" for name in _meanings(key)]
     return ValueError(f"The key {key!r} belongs under {' or '.join(homes)}.") if homes else None
+
+
+def _meanings(name: str) -> list[str]:
+    matches = [full for full in _FULL_NAMES if name in (full, full.split(".")[1])]
+    return [full for full in matches if not full.startswith(_SECOND_MEANINGS)] or matches
 
 
 def dotted(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     """A table of settings by their full names. A short name will do where it is unique."""
-    full, found = [f"{section}.{key}" for section, keys in KEYS.items() for key in keys], {}
+    found = {}
     for name, value in _leaves(table):
-        matches = sorted(known for known in full if name in (known, known.split(".")[1]))
+        matches = sorted(_meanings(name))
         if len(matches) > 1:
             raise ValueError(f"In {where}, {name!r} may mean {' or '.join(matches)}: write which")
         if not matches:
-            raise unknown_name(f"setting in {where}:", name, full)
+            raise unknown_name(f"setting in {where}:", name, _FULL_NAMES)
         if matches[0] in found:
             raise ValueError(f"{where} has {matches[0]} twice")
         found[matches[0]] = value

@@ -16,7 +16,7 @@ import pydantic
 from ..data._tables import decode
 from ..problem._limits import refuse_above
 from ._build import Builder
-from ._schema import COUNTS, KEYS, Range, Settings, changed, check_keys, dotted
+from ._schema import CASE, COUNTS, KEYS, Range, Settings, changed, check_keys, dotted
 
 Source = str | os.PathLike | Mapping[str, Any]
 
@@ -50,10 +50,12 @@ class Study:
         ]
 
     def at(self, point: Mapping[str, Any]) -> Settings:
-        return changed(self.settings, point)
+        swept = {key: value for key, value in point.items() if key != CASE}
+        case = self.settings["cases"][point[CASE]] if CASE in point else {}
+        return changed(self.settings, case | swept)
 
     def builder(self) -> Builder:
-        return Builder(self.folder, set(self.sweep))
+        return Builder(self.folder, set(self.sweep).union(*self.settings.get("cases", {}).values()))
 
 
 def read_study(source: Source) -> Study:
@@ -80,8 +82,13 @@ def _parse(found: Mapping[str, Any], name: str, folder: pathlib.Path) -> Study:
     check_keys(found)
     sweep = dotted(found.get("sweep", {}), "[sweep]")
     sweep = {key: _values(key, values) for key, values in sweep.items()}
-    refuse_above(math.prod(map(len, sweep.values())), _MOST_POINTS, "points", "sweep fewer values")
     settings = {section: found.get(section, {}) for section in KEYS}
+    if cases := found.get("cases"):
+        settings["cases"] = {label: dotted(c, f"[cases.{label}]") for label, c in cases.items()}
+        for key in sweep.keys() & set().union(*settings["cases"].values()):
+            raise ValueError(f"{key} is set in a case and in [sweep]: keep one of the two")
+        sweep = {CASE: [*cases]} | sweep
+    refuse_above(math.prod(map(len, sweep.values())), _MOST_POINTS, "points", "sweep fewer values")
     return Study(found.get("name", name), settings, sweep, found.get("tune", {}), folder)
 
 

@@ -14,13 +14,15 @@ Tasks = Task | Sequence[Task]
 
 
 @overload
-def normalize(data: Task, *, per_column: bool = ..., fit_to: Tasks | None = ...) -> Task: ...
+def normalize(
+    data: Task, *, per_column: bool = ..., center: bool = ..., fit_to: Tasks | None = ...
+) -> Task: ...
 @overload
 def normalize(
-    data: Sequence[Task], *, per_column: bool = ..., fit_to: Tasks | None = ...
+    data: Sequence[Task], *, per_column: bool = ..., center: bool = ..., fit_to: Tasks | None = ...
 ) -> list[Task]: ...
 def normalize(
-    data: Tasks, *, per_column: bool = False, fit_to: Tasks | None = None
+    data: Tasks, *, per_column: bool = False, center: bool = False, fit_to: Tasks | None = None
 ) -> Task | list[Task]:
     """Scale the inputs by one factor, so that the training examples have a mean square of 1.
 
@@ -31,6 +33,7 @@ def normalize(
         data: a Task or a list of them.
         per_column: standardise each input by itself, to mean 0 and variance 1, as a table of
             unlike quantities needs. An input that is constant in training becomes 0.
+        center: first subtract the mean of all entries, as image pipelines do.
         fit_to: fit on these tasks' training examples instead, to treat later data alike.
 
     Returns:
@@ -52,9 +55,11 @@ def normalize(
             for task in tasks
         ]
     else:
-        squares = jnp.stack([jnp.sum(task.x**2) for task in fitted])
-        size = root(squares.sum() / float(sum(task.x.size for task in fitted)))
+        entries, mean = float(sum(task.x.size for task in fitted)), jnp.zeros(())
+        if flag(center, "center"):
+            mean = jnp.stack([jnp.sum(task.x) for task in fitted]).sum() / entries
+        size = root(jnp.stack([jnp.sum((task.x - mean) ** 2) for task in fitted]).sum() / entries)
         if concrete_or_none(size) == 0:
-            raise ValueError("The inputs are all 0, so they cannot be normalized")
-        scaled = [with_inputs(task, lambda x: x / size) for task in tasks]
+            raise ValueError(f"The inputs are all {float(mean):g}, so they cannot be normalized")
+        scaled = [with_inputs(task, lambda x: (x - mean) / size) for task in tasks]
     return scaled[0] if isinstance(data, Task) else scaled

@@ -257,3 +257,20 @@ def rotated(
 
     step = float(scalar(angle, "angle", minimum=None))
     return [turned(number * step) for number in range(as_int(num_tasks, "num_tasks"))]
+
+
+def pad(data: Task, pixels: int) -> Task:
+    """Put a border of zeros around every image.
+
+    Args:
+        data: a Task of images.
+        pixels: the border's width.
+
+    Returns:
+        `data` with the larger images.
+    """
+    if not isinstance(data, Task) or data.x.ndim < 3:
+        raise ValueError("`pad` needs a Task of images, whose `x` is [example, row, column]")
+    axes, size = (2, 3) if data._channels_first else (1, 2), as_int(pixels, "pixels", minimum=0)
+    widths = [(size * (axis in axes),) * 2 for axis in range(data.x.ndim)]
+    return with_inputs(data, lambda x: jnp.pad(x, widths))

@@ -4,7 +4,6 @@ Each quantity is carried as its initial value plus γ times a change, and the eq
 changes. They are then regular at γ = 0, where h − h₀ would be lost to rounding.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import equinox as eqx
@@ -12,10 +11,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..problem._arrays import Scalar, contract, divide
+from ..problem._arrays import contract
 from ..problem._losses import Outputs
 from ..problem._networks import Network, hidden_scales
-from ..rules._units import UnitCoordinates
 from ._couplings import Activations, Backward, Coupling, Field, InputCoupling
 
 
@@ -41,24 +39,6 @@ class Parameters(eqx.Module):
             factors[-1] * self.output_bias,
             None if self.retained is None else factors * self.retained,
         )
-
-
-class LimitUnits(UnitCoordinates):
-    """Learned matrices between hidden layers have entries of order 1/√samples, and c is σc û."""
-
-    output_bias_scale: Scalar
-
-    def to_unit(self, own: Parameters) -> Parameters:
-        return _rescaled(own, 0.5, divide(jnp.ones(()), self.output_bias_scale))
-
-    def from_unit(self, unit: Parameters) -> Parameters:
-        return _rescaled(unit, -0.5, self.output_bias_scale)
-
-
-def _rescaled(parameters: Parameters, power: float, bias_factor: Scalar) -> Parameters:
-    hidden = tuple(matrix * matrix.shape[-1] ** power for matrix in parameters.hidden)
-    output_bias = bias_factor * parameters.output_bias
-    return dataclasses.replace(parameters, hidden=hidden, output_bias=output_bias)
 
 
 class InitialNetwork(eqx.Module):
@@ -130,10 +110,13 @@ class Neurons(eqx.Module):
         total += contract("is,cs->ic", top.change, self.initial_network.readout)
         return total / top.features.shape[-1] + self.parameters.output_bias
 
-    def gradients(self, signal: Outputs | None = None) -> tuple[Backward, ...]:
+    def gradients(
+        self, signal: Outputs | None = None, at_features: Field | None = None
+    ) -> tuple[Backward, ...]:
         """g^L = φ′ z and g^l = φ′ Wᵀ g^{l+1}, plus g^{l+1} through a skip.
 
         There is one g for each output. Given Δ, it is their sum Σ_c g_c Δ_c, which costs less.
+        `at_features` joins z·Δ, for a term that reads the last layer's features directly.
         """
         if signal is None:
             top = self.readout[:, None, :]
@@ -141,6 +124,7 @@ class Neurons(eqx.Module):
             top = signal * self.readout
         else:
             top = contract("ic,cs->is", signal, self.readout)
+        top = top if at_features is None else top + at_features
         network, couplings = self.network, self.initial_network.hidden
         at_field, gradients = self.layers[-1].slope * top, list[Backward]()
         steps = zip(couplings, self.parameters.hidden, self.layers, self.layers[1:], strict=False)

@@ -1,5 +1,7 @@
 """The unknowns of the saddle point, and the stretch of training on which they are defined."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -81,6 +83,7 @@ class Window(eqx.Module):
     x: Float[Array, "example input"]
     trained: Bool[Array, "time example"]  # membership of each step's phase
     noise: tuple[Noise, ...] = ()
+    kept: Float[Array, "time example"] | None = None
 
     @property
     def rates(self) -> Float[Array, " time"]:
@@ -104,4 +107,5 @@ class Window(eqx.Module):
         return jnp.arange(len(self.rates)) < self.length
 
     def batch_at(self, time: Array) -> Batch:
-        return eqx.tree_at(lambda batch: batch.weights, self.batch, self.weights[time])
+        kept = None if self.kept is None else self.kept[time]
+        return dataclasses.replace(self.batch, weights=self.weights[time], kept=kept)

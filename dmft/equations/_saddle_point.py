@@ -17,6 +17,7 @@ from ._couplings import Activations, Backward, Field, KernelMemory
 from ._dynamics import Neurons, Parameters, forward, untrained_network
 from ._loops import lean_scan, repeat, zeros
 from ._order_parameters import OrderParameters, Window
+from ._passes import LimitPasses
 from ._two_time import EffectiveFields, History, response, second_moment
 
 NO_VELOCITY_ON_KERNELS = (
@@ -84,8 +85,10 @@ class SaddlePoint(eqx.Module):
         def step(carry: tuple[Carried, Array], time: Array) -> tuple[Carried, Array]:
             (parameters, state), outputs = carry
             info, neurons = window.info_at(time), forward(window.initial_network, parameters)
+            batch, passes = window.batch_at(time), LimitPasses(window.initial_network)
+            info = window.optimizer.with_network(info, batch, lambda _: passes, parameters)
             signal, loss = window.optimizer.signal(
-                state, window.batch_at(time), order.outputs[time], info, self._signal
+                state, batch, order.outputs[time], info, self._signal
             )
             gradient = self._gradient(neurons, signal)
             moved = window.optimizer.step(parameters, state, gradient, loss, info)

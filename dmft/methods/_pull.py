@@ -22,12 +22,19 @@ class Pull(Method):
     def gradient(
         self, state: PyTree, gradient: PyTree, parameters: PyTree, info: StepInfo
     ) -> PyTree:
-        moved = optax.tree.sub(parameters, state)
+        moved = optax.tree.sub(parameters, self._anchor(state, parameters, info))
         return optax.tree.add_scale(gradient, info.hyperparameters.pull, moved)
 
-    def end_phase(self, state: PyTree, parameters: PyTree, info: StepInfo) -> PyTree:
-        return parameters
+    def update(
+        self, state: PyTree, update: PyTree, gradient: PyTree, parameters: PyTree, info: StepInfo
+    ) -> tuple[PyTree, PyTree]:
+        return update, self._anchor(state, parameters, info)
+
+    def _anchor(self, state: PyTree, parameters: PyTree, info: StepInfo) -> PyTree:
+        """It moves within a step, since two-time kernels run through all phases at once."""
+        return optax.tree.where(info.step == 0, parameters, state)
 
     def _penalty(self, state: PyTree, parameters: PyTree, info: StepInfo) -> Scalar:
+        """Return the function whose gradient the pull adds, for a line search."""
         squared = optax.tree.norm(optax.tree.sub(parameters, state), squared=True)
         return info.hyperparameters.pull * squared / 2

@@ -194,7 +194,7 @@ _SMOOTH: dict[str, Elementwise] = dict(
     silu=jax.nn.silu,
     elu=jax.nn.elu,
 )
-_NAMED: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     **{name: Rectifier(_Named(name), name, leak != 1, leak) for name, leak in _LEAKS.items()},
     **{name: Activation(_Named(name), name) for name in _SMOOTH},
 }
@@ -215,10 +215,10 @@ def as_activation(activation: str | Elementwise) -> Activation:
     if isinstance(activation, Activation):
         return activation
     name = next((name for alias, name in _ALIASES if alias is activation), activation)
-    if isinstance(name, str) and name in _NAMED:
-        return _NAMED[name]
+    if isinstance(name, str) and name in ACTIVATIONS:
+        return ACTIVATIONS[name]
     if not callable(activation):
-        raise unknown_name("activation", activation, _NAMED, ", or pass a JAX function")
+        raise unknown_name("activation", activation, ACTIVATIONS, ", or pass a JAX function")
     function: Elementwise = activation
     try:
         kinked = _has_kink(function)

@@ -16,6 +16,7 @@ from ._networks import ConvNet, Network
 from ._problem import SPLITS, Problem, columns_needed, phases_of
 from ._scales import warn_of_scale
 from ._schedules import per_phase
+from ._standard import StandardMLP
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Phase, Training
 
@@ -38,7 +39,8 @@ def check(
     """Raise on whatever is wrong, and return the tasks as a tuple and the training in steps."""
     if not isinstance(network, Network):
         raise TypeError(
-            f"`network` must be a dmft.MLP, CNN or ResNet, not {type(network).__name__}"
+            "`network` must be a dmft.MLP, StandardMLP, CNN or ResNet, not "
+            + type(network).__name__
         )
     if not isinstance(training, Training):
         raise TypeError(
@@ -121,6 +123,8 @@ def _check_head_richness(network: Network, tasks: tuple[Task, ...]) -> None:
     for number, task in enumerate(tasks):
         if task.richness is None:
             continue
+        if isinstance(network, StandardMLP):
+            raise ValueError(f"Task {number} has a `richness`, and a StandardMLP has none to vary")
         others = [other for index, other in enumerate(tasks) if index != number]
         own = set(task.outputs or ())
         if any(not own or not other.outputs or own & set(other.outputs) for other in others):

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import equinox as eqx
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from ._activations import Activation, Elementwise, as_activation
 from ._arrays import Scalar, as_int, flag, scalar
@@ -21,26 +21,31 @@ _SCALES = dict(
 
 
 class Network(eqx.Module):
-    """What all architectures share."""
+    """What the solvers read of any architecture. `MLP` explains the scales."""
 
     depth: int = eqx.field(static=True)
     activation: Activation
-    richness: Scalar
-    weight_scale: Scalar
-    bias_scale: Scalar
-    output_bias_scale: Scalar
-    weight_init: Scalar
-    bias_init: Scalar
-    readout_init: Scalar
+    richness: eqx.AbstractVar[Scalar]
+    weight_scale: eqx.AbstractVar[Scalar]
+    bias_scale: eqx.AbstractVar[Scalar]
+    output_bias_scale: eqx.AbstractVar[Scalar]
+    weight_init: eqx.AbstractVar[Scalar]
+    bias_init: eqx.AbstractVar[Scalar]
+    readout_init: eqx.AbstractVar[Scalar]
     skip: eqx.AbstractVar[bool]
 
-    def __init__(self, depth: int, activation: str | Elementwise, scales: dict[str, Any]):
-        for name in scales.keys() - _SCALES.keys():
-            raise TypeError(f"{type(self).__name__} has no setting `{name}`")
-        self.depth = as_int(depth, "depth")
-        self.activation = as_activation(activation)
-        for name, value in (_SCALES | scales).items():
-            setattr(self, name, scalar(value, name))
+    @property
+    def _base_width(self) -> int:
+        """N₀, the width at which unit coordinates are the raw weights."""
+        return 1
+
+    def _input_factor(self, inputs: int) -> float:
+        """Return what multiplies the inputs, and divides the first layer's initial values."""
+        return 1.0
+
+    def _from_normal(self, draws: Array) -> Array:
+        """Turn standard normals into the initial weights' distribution, at unit variance."""
+        return draws
 
     @property
     def layers(self) -> int:
@@ -57,7 +62,27 @@ class Network(eqx.Module):
         return self._own_layer or (Residual() if self.skip else Dense())
 
 
-class MLP(Network):
+class ScaledNetwork(Network):
+    """A network in μP, whose scales are the user's to set."""
+
+    richness: Scalar
+    weight_scale: Scalar
+    bias_scale: Scalar
+    output_bias_scale: Scalar
+    weight_init: Scalar
+    bias_init: Scalar
+    readout_init: Scalar
+
+    def __init__(self, depth: int, activation: str | Elementwise, scales: dict[str, Any]):
+        for name in scales.keys() - _SCALES.keys():
+            raise TypeError(f"{type(self).__name__} has no setting `{name}`")
+        self.depth = as_int(depth, "depth")
+        self.activation = as_activation(activation)
+        for name, value in (_SCALES | scales).items():
+            setattr(self, name, scalar(value, name))
+
+
+class MLP(ScaledNetwork):
     """A fully connected network with `depth` hidden layers, at any width N:
 
         h¹      = σw W⁰ x / √D + σb b⁰
@@ -103,7 +128,7 @@ class MLP(Network):
             bias_init=bias_init,
             readout_init=readout_init,
         )
-        Network.__init__(self, depth, activation, scales)
+        ScaledNetwork.__init__(self, depth, activation, scales)
         if flag(skip, "skip") and layer is not None:
             raise ValueError("Give an MLP either `skip` or `layer`, and not both")
         self.skip = bool(skip) or type(layer) is Residual
@@ -112,7 +137,7 @@ class MLP(Network):
             check_layer(self.layer)
 
 
-class ConvNet(Network):
+class ConvNet(ScaledNetwork):
     """Images in, the width as the number of channels, and a mean over positions at the end."""
 
     batch_norm: bool = eqx.field(static=True)
@@ -139,7 +164,7 @@ class CNN(ConvNet):
         batch_norm: bool = True,
         **scales: ArrayLike,
     ):
-        Network.__init__(self, depth, activation, scales)
+        ScaledNetwork.__init__(self, depth, activation, scales)
         self.batch_norm = flag(batch_norm, "batch_norm")
 
 
@@ -168,7 +193,7 @@ class ResNet(ConvNet):
         scale_branches: bool = False,
         **scales: ArrayLike,
     ):
-        Network.__init__(self, depth, activation, scales)
+        ScaledNetwork.__init__(self, depth, activation, scales)
         if self.depth % 3:
             raise ValueError(f"A ResNet has 3 equal stages, so `depth` cannot be {depth}")
         self.batch_norm = flag(batch_norm, "batch_norm")
@@ -185,6 +210,8 @@ def fully_connected(network: Network, what: str) -> None:
             f"{what} covers fully connected networks only: use dmft.MLP, or train this "
             f"{type(network).__name__} with dmft.FiniteWidth"
         )
+    if not isinstance(network, MLP):
+        raise ValueError(f"{what} covers dmft.MLP only, and not {type(network).__name__}")
     if network._own_layer is not None:
         raise ValueError(f"{what} covers dense and residual layers only, and not a new `layer`")
 

@@ -1,5 +1,6 @@
 """A network, its tasks and their training, laid out as the solvers read them."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,12 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ._arrays import Scalar, divide
 from ._batch import Batch
+from ._kept import buffer_size, buffers
 from ._networks import ConvNet, Network
 from ._protocol import Hyperparameters, Minibatches, Rates, StepInfo, minibatches
 from ._schedules import per_phase
 from ._spaces import Space
+from ._standard import StandardMLP
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Phase, Training, phase_rates
 
@@ -22,7 +25,10 @@ SPLITS = ("train", "test", "validation")
 
 
 class Problem(eqx.Module):
-    """Examples are numbered through all tasks: training ones, then test, then validation."""
+    """Examples are numbered through all tasks: training ones, then test, then validation.
+
+    Those that a method has kept from the training before `start` come last.
+    """
 
     network: Network
     training: Training
@@ -32,19 +38,27 @@ class Problem(eqx.Module):
     # Phases are padded to one size, with weight 0, so that they share one compiled step.
     members: Int[Array, "phase member"]
     member_weights: Float[Array, "phase member"]
+    kept_weights: Float[Array, "phase member"] | None
     task_weights: Float[Array, "phase task"]
     scales: Float[Array, " output"] | None
     hyperparameters: Hyperparameters
     minibatches: Minibatches | None
+    final_buffer: tuple[Int[Array, " kept"], Float[Array, " kept"]] | None  # rows and weights
     start: Any  # the checkpoint that training goes on from, if any
     sizes: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # [split][task]
     example_shape: tuple[int, ...] = eqx.field(static=True)
     task_heads: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    final_buffer_sizes: tuple[int, ...] = eqx.field(static=True)
     space: Space = eqx.field(static=True, default=Space.COEFFICIENTS)  # the cheapest that serves
 
     @property
     def trained(self) -> int:
         return sum(self.sizes[0])
+
+    @property
+    def inherited(self) -> int:
+        """The number of examples that were kept from the training before `start`."""
+        return len(self.x) - sum(map(sum, self.sizes))
 
     @property
     def num_outputs(self) -> int:
@@ -81,7 +95,7 @@ class Problem(eqx.Module):
 
     @property
     def optimizer(self) -> Any:
-        """A user's update rule, an optax optimiser, or None."""
+        """A `MuP`, a user's update rule, a bare optax optimiser, or None."""
         return self.training.optimizer if isinstance(self.training, GradientDescent) else None
 
     @property
@@ -100,21 +114,24 @@ class Problem(eqx.Module):
         return Batch(indices, weights, targets, heads, self.training.loss, self.scales)
 
     def batch(self, phase: Int[Array, ""]) -> Batch:
-        return self.examples(self.members[phase], self.member_weights[phase])
+        return self._members_at(phase, slice(None), 1.0)
 
     def minibatch(self, phase: Int[Array, ""], step: Int[Array, ""]) -> Batch:
         assert self.minibatches is not None
-        places, factors = self.minibatches.at(phase, step)
-        weights = factors * self.member_weights[phase, places]
-        return self.examples(self.members[phase, places], weights)
+        return self._members_at(phase, *self.minibatches.at(phase, step))
 
-    def weights_at(self, phase: Int[Array, ""], step: Int[Array, ""]) -> Float[Array, " member"]:
-        """A step's weights on all its phase's members."""
-        weights = self.member_weights[phase]
+    def batch_at(self, phase: Int[Array, ""], step: Int[Array, ""]) -> Batch:
+        """A step's batch, as weights on all its phase's members."""
         if self.minibatches is None:
-            return weights
+            return self.batch(phase)
         places, factors = self.minibatches.at(phase, step)
-        return weights * jnp.zeros_like(weights).at[places].add(factors)
+        factors = jnp.zeros(self.members.shape[1]).at[places].add(factors)
+        return self._members_at(phase, slice(None), factors)
+
+    def _members_at(self, phase: Array, places: Array | slice, factors: Array | float) -> Batch:
+        weights = factors * self.member_weights[phase, places]
+        kept = None if self.kept_weights is None else factors * self.kept_weights[phase, places]
+        return dataclasses.replace(self.examples(self.members[phase, places], weights), kept=kept)
 
     def step_info(
         self, rates: Rates, phase: Int[Array, "*shape"], step: Int[Array, "*shape"]
@@ -191,12 +208,14 @@ def _hyperparameters(
     if pull is not None and pull.ndim == 0:
         pull = pull * (continued | (np.arange(phases) > 0))
     epochs = [max(1.0, max(counts) / (size or np.inf)) for counts in groups]
+    has_state = training.momentum is not None or training.optimizer is not None
     return Hyperparameters(
         momentum=each(training.momentum),
         weight_decay=each(training.weight_decay),
         pull=pull,
         layer_rates=each(training.layer_rates, 1),
         stop_loss=None if stop is None else stop * boosts,
+        reset=jnp.ones(phases) if training.reset_optimizer and has_state else None,
         epoch=None if stop is None else jnp.array(epochs),
     )
 
@@ -218,7 +237,6 @@ def assemble(
     phases, seed = phases_of(training, len(tasks)), getattr(training, "seed", 0)
     members = [_members(phase, tasks, seed) for phase in phases]
     groups = [phase.counts(sizes[0]) for phase in phases]
-    size = max(map(sum, groups))
     task_weights = jnp.stack(
         [
             jnp.zeros(len(tasks)).at[np.array(phase.tasks)].set(jnp.stack(phase.weights))
@@ -227,34 +245,56 @@ def assemble(
     )
     # A head's phases train at its own γ², which is the same as weighting their loss.
     scales, boosts = _head_scales(network, tasks, start and start.scales), jnp.ones(len(phases))
-    if scales is not None:
+    if isinstance(network, StandardMLP):
+        scales = jnp.full(outputs, network.width**0.5)
+    elif scales is not None:
         own = jnp.stack([scales[(task.outputs or (0,))[0]] for task in tasks])
         boosts = own[jnp.argmax(task_weights, axis=1)] ** -2
-    weights = jnp.stack([jnp.pad(weights, (0, size - len(weights))) for _, weights in members])
-    batches = None
-    if isinstance(training, GradientDescent) and (training.batch_size or size) < max(
-        map(max, groups)
-    ):
-        steps = per_phase(training.steps, len(phases), "steps")
-        batches = minibatches(
-            groups, steps, training.batch_size or size, seed, earlier_phases(start)
-        )
+    hyperparameters = _hyperparameters(training, groups, boosts, start is not None)
+
     transposed = isinstance(network, ConvNet) and tasks[0]._channels_first
     inputs = [jnp.moveaxis(part.x, 1, -1) if transposed else part.x for _, part in parts]
+    x = jnp.concatenate([x.reshape(len(x), -1) for x in inputs])
+    factor = network._input_factor(x.shape[1])
+    data = x if factor == 1 else factor * x, jnp.concatenate(targets), np.concatenate(heads)
+
+    rows, weights = map(list, zip(*members, strict=True))
+    kept = final = batches = None
+    if isinstance(training, GradientDescent):
+        steps = per_phase(training.steps, len(phases), "steps")
+        if (room := buffer_size(training.method)) != 0:
+            earlier = start and start.kept
+            *held, final = buffers(room, tasks, phases, steps, seed, earlier, len(x))
+            kept = [jnp.pad(b.mean_weights, (len(r), 0)) for r, b in zip(rows, held, strict=True)]
+            rows = [np.concatenate([r, b.rows]) for r, b in zip(rows, held, strict=True)]
+            groups = [[*g, len(b.rows)] for g, b in zip(groups, held, strict=True)]
+            if earlier is not None:
+                more = earlier.x, earlier.y, earlier.heads
+                data = jax.tree.map(lambda *both: jnp.concatenate(both), data, more)
+        if training.batch_size and training.batch_size < max(map(max, groups)):
+            batches = minibatches(groups, steps, training.batch_size, seed, earlier_phases(start))
+    size = max(map(len, rows))
+
+    def padded(each: Sequence[Array]) -> Array:
+        return jnp.stack([jnp.pad(values, (0, size - len(values))) for values in each])
+
     return Problem(
         network,
         training,
-        x=jnp.concatenate([x.reshape(len(x), -1) for x in inputs]),
-        y=jnp.concatenate(targets),
-        heads=jnp.asarray(np.concatenate(heads)),
-        members=jnp.asarray(np.stack([np.pad(r, (0, size - len(r)), "edge") for r, _ in members])),
-        member_weights=boosts[:, None] * weights,
+        jnp.asarray(data[0]),
+        jnp.asarray(data[1]),
+        jnp.asarray(data[2]),
+        members=jnp.asarray(np.stack([np.pad(r, (0, size - len(r)), "edge") for r in rows])),
+        member_weights=boosts[:, None] * padded(weights),
+        kept_weights=None if kept is None else padded(kept),
         task_weights=task_weights,
         scales=scales,
-        hyperparameters=_hyperparameters(training, groups, boosts, start is not None),
+        hyperparameters=hyperparameters,
         minibatches=batches,
+        final_buffer=final and (jnp.asarray(final.rows), final.weights),
         start=start,
         sizes=sizes,
         example_shape=inputs[0].shape[1:],
         task_heads=tuple(task.outputs or tuple(range(outputs)) for task in tasks),
+        final_buffer_sizes=final.sizes if final else (),
     )

@@ -1,6 +1,7 @@
 """What gradient descent does at each step: its rate, its other terms, and its minibatch."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -37,6 +38,7 @@ class Hyperparameters(eqx.Module):
     pull: Array | None = None
     layer_rates: Array | None = None
     stop_loss: Array | None = None
+    reset: Array | None = None  # 1 where the rule's state starts afresh
     epoch: Array | None = None  # in steps: `stop_loss` watches a mean over about so many
 
 
@@ -50,6 +52,7 @@ class StepInfo(eqx.Module):
         is_last: whether this is the last step of its phase.
         hyperparameters: the phase's momentum, weight decay and so on, where they are set.
         loss: the weighted loss on the batch. It is None in the hooks that come before it.
+        network: an `Evaluator`, through which a method can run the network.
     """
 
     phase: Int[Array, ""]
@@ -58,6 +61,7 @@ class StepInfo(eqx.Module):
     is_last: Bool[Array, ""]
     hyperparameters: Hyperparameters = Hyperparameters()
     loss: Scalar | None = None
+    network: Any = None
     _objective: Callable[[PyTree], Scalar] | None = None  # of the parameters, for a line search
 
 
@@ -85,6 +89,8 @@ def minibatches(
     for phase, (counts, length) in enumerate(zip(groups, steps, strict=True), first_phase):
         columns, weights, first = [], [], 0
         for number, count in enumerate(counts):
+            if not count:  # a buffer that is still empty
+                continue
             taken, rng = min(size, count), np.random.default_rng([seed, phase, number])
             epochs = np.tile(np.arange(count, dtype=np.int32), (length * taken // count + 1, 1))
             stream = rng.permuted(epochs, axis=1).ravel()[: length * taken]

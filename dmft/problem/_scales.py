@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from ._arrays import concrete_or_none
-from ._networks import Network
+from ._networks import Network, ScaledNetwork
 from ._tasks import Task
 
 _WIDEST_RATIO = 100  # between the sizes of two columns
@@ -18,7 +18,9 @@ def warn_of_scale(network: Network, tasks: tuple[Task, ...]) -> None:
         return
     rows = np.concatenate([x.reshape(len(x), -1)[:1024] for x in seen if x is not None])
     rows = rows.astype(float)
-    message = (tasks[0].x.ndim == 2 and _uneven_columns(rows, tasks[0])) or _far(rows, scale)
+    message = _uneven_columns(rows, tasks[0]) if tasks[0].x.ndim == 2 else None
+    if isinstance(network, ScaledNetwork):  # a standard network's rate is raw anyway
+        message = message or _far(rows, scale)
     if message:
         warnings.warn(message, stacklevel=5)
 

@@ -37,11 +37,7 @@ _MESSAGES = {
         "A traced input is invalid: look for NaN or infinity in `x`, `y` and the settings, "
         "a negative setting or weight, and labels outside `classes`."
     ),
-    Code.DIVERGED: (
-        "Training diverged at step {step} of task {task} (phase {phase}). Lower `learning_rate`: "
-        "about {rate:.2g} should be stable. Large inputs act as a large rate: see "
-        "`dmft.data.normalize`."
-    ),
+    Code.DIVERGED: "Training diverged at step {step} of task {task} (phase {phase}). {advice}",
     Code.NOT_CONVERGED: (
         "The fixed-point iteration did not converge at step {step} of task {task} (phase {phase}). "
         "Raise `max_iterations` or `residual_tolerance`, lower `learning_rate` (about {rate:.2g} "
@@ -62,14 +58,19 @@ _MESSAGES = {
         "activation."
     ),
     Code.NO_RICHNESS: (
-        "A real network divides its outputs by the richness, so with `weight_decay` or an "
-        "`optimizer` that must be above 0, and with convolutions above 1.5e-5 in float32."
+        "The richness must be above 0 for an optimiser that reads the weights, as weight decay "
+        "does. In a real network that holds for `weight_decay` and any bare optax `optimizer` too, "
+        "and with convolutions it must be above 1.5e-5 in float32."
     ),
     Code.NOT_LAZY: (
         "`Exact` needs richness 0 or the linear activation. Use `Causal` or `FixedPoint` for a "
         "nonlinear network that learns features."
     ),
 }
+_LOWER_THE_RATE = (
+    "Lower `learning_rate`: about {rate:.2g} should be stable. Large inputs act as a large rate: "
+    "see `dmft.data.normalize`."
+)
 
 
 class Status(eqx.Module):
@@ -80,6 +81,7 @@ class Status(eqx.Module):
     task: Int[Array, ""]
     step: Int[Array, ""]
     stable_rate: Scalar
+    _advice: str = eqx.field(static=True, default="")  # on divergence, in place of the usual
 
     @property
     def ok(self) -> Bool[Array, ""]:
@@ -96,11 +98,13 @@ class Status(eqx.Module):
 
     @property
     def message(self) -> str:
+        rate = self._first(self.stable_rate)
         return _MESSAGES[Code(self._first(self.code))].format(
             step=self._first(self.step),
             task=self._first(self.task),
             phase=self._first(self.phase),
-            rate=self._first(self.stable_rate),
+            rate=rate,
+            advice=self._advice or _LOWER_THE_RATE.format(rate=rate),
         )
 
     def _first(self, values: Array) -> int:
@@ -130,6 +134,7 @@ def note(status: Status, code: ArrayLike, phase: ArrayLike = 0, step: ArrayLike 
         status.task,
         keep(status.step, step),
         status.stable_rate,
+        status._advice,
     )
 
 

@@ -25,23 +25,28 @@ class Phase(eqx.Module):
     limits: tuple[int | None, ...] | None = eqx.field(static=True, default=None)  # on examples
 
     def counts(self, sizes: Sequence[int]) -> list[int]:
-        """How many examples each of its tasks brings.
-
-        The limits share one buffer: room that a small task cannot fill goes to the others.
-        """
+        """How many examples each of its tasks brings. Those with a limit share one buffer."""
         counts, limits = [sizes[task] for task in self.tasks], self.limits or ()
         limited = [place for place, limit in enumerate(limits) if limit is not None]
-        room = sum(limit or 0 for limit in limits)
-        while limited:
-            share, extra = divmod(room, len(limited))
-            small = [place for place in limited if counts[place] <= share]
-            if not small:
-                for rank, place in enumerate(limited):
-                    counts[place] = share + (rank < extra)
-                break
-            room -= sum(counts[place] for place in small)
-            limited = [place for place in limited if place not in small]
+        shares = share_of_buffer([counts[p] for p in limited], sum(limit or 0 for limit in limits))
+        for place, share in zip(limited, shares, strict=True):
+            counts[place] = share
         return counts
+
+
+def share_of_buffer(sizes: Sequence[int], room: int | None) -> list[int]:
+    """Share `room` equally. What a small task cannot fill goes to the others."""
+    counts, open_places = list(sizes), list(range(len(sizes)))
+    while open_places and room is not None:
+        share, extra = divmod(room, len(open_places))
+        small = [place for place in open_places if counts[place] <= share]
+        if not small:
+            for rank, place in enumerate(open_places):
+                counts[place] = share + (rank < extra)
+            break
+        room -= sum(counts[place] for place in small)
+        open_places = [place for place in open_places if place not in small]
+    return counts
 
 
 PhaseLike = int | Mapping[int, Numbers] | Sequence[Numbers] | Array | Phase
@@ -123,10 +128,12 @@ class GradientDescent(eqx.Module):
             0 freezes a layer.
         stop_loss: a phase idles once its weighted loss has fallen to this; one value or one per
             phase. `stats["steps_taken"]` says when.
-        optimizer: in place of momentum and decay, a `dmft.rules.UpdateRule`; or for `FiniteWidth`
-            only, an optax optimiser. That sees θ and γ² N ∇loss, and γ² N loss if it asks for a
-            value, as `optax.lbfgs` does. η multiplies the updates of either, and is 1 by default.
-        method: a `dmft.methods.Method`, or a list of them, whose hooks run in that order.
+        optimizer: in place of momentum and decay, `dmft.MuP(optax.adam(0.02))` or a
+            `dmft.rules.UpdateRule`. A `StandardMLP` takes an optax optimiser as it is. For other
+            networks a bare one runs in `FiniteWidth` only, where it sees θ and γ² N ∇loss, and
+            γ² N loss if it asks for a value. η multiplies the updates of any, and is 1 by default.
+        reset_optimizer: whether the momentum or the optimiser's state starts afresh in each phase.
+        method: a method from `dmft.methods`, such as `EWC`; or a list, applied in that order.
     """
 
     learning_rate: Any
@@ -143,7 +150,8 @@ class GradientDescent(eqx.Module):
     layer_rates: Array | None
     stop_loss: Array | None
     optimizer: Any
-    method: tuple[eqx.Module, ...]
+    reset_optimizer: bool = eqx.field(static=True)
+    method: tuple[Any, ...]  # of `Method`s, whose module imports this one
 
     def __init__(
         self,
@@ -162,6 +170,7 @@ class GradientDescent(eqx.Module):
         layer_rates: Any = None,
         stop_loss: Any = None,
         optimizer: optax.GradientTransformation | eqx.Module | None = None,
+        reset_optimizer: bool = False,
         method: eqx.Module | Sequence[eqx.Module] | None = None,
     ):
         if (steps is None) == (epochs is None):
@@ -189,11 +198,12 @@ class GradientDescent(eqx.Module):
         if optimizer is not None:
             if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
                 raise ValueError(
-                    "`optimizer` must be from optax, such as `optax.adam(1e-3)`, or an UpdateRule"
+                    "`optimizer` must be such as `dmft.MuP(optax.adam(0.02))`, or an UpdateRule; "
+                    "or for a StandardMLP, such as `optax.adam(1e-3)`"
                 )
             if momentum is not None or weight_decay is not None:
                 raise ValueError("With an `optimizer`, put momentum and weight decay inside it")
-        self.optimizer = optimizer
+        self.optimizer, self.reset_optimizer = optimizer, flag(reset_optimizer, "reset_optimizer")
         self.method = (
             () if method is None else tuple(method) if isinstance(method, Sequence) else (method,)
         )

@@ -12,6 +12,8 @@ _BARELY = 0.95  # of the constant solution's loss
 
 def warn_if_nothing_learned(solution: Solution) -> None:
     """Warn if no task's training loss ever falls clearly under that of its mean target."""
+    if solution._follows_task:
+        return
     parts = solution.loss, solution.targets, solution._context["heads"], solution.times
     loss, targets, heads, times = map(concrete_or_none, parts)
     if loss is None or targets is None or heads is None or times is None:

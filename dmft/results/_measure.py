@@ -12,9 +12,12 @@ from ..equations._lazy import initial_diagonal
 from ..problem._arrays import Scalar, divide, frozen, root
 from ..problem._checks import is_valid
 from ..problem._problem import SPLITS, Problem
+from ..problem._standard import StandardMLP
 from ..problem._status import Code, Status
+from ..rules._base import UpdateRule
 from ..training._model import Run
-from ..training._record import Timeline
+from ..training._probe import as_recorded, recorded_rows, recorded_sizes
+from ..training._record import Record, Timeline
 from ._accuracy import doubt_in_networks, doubt_in_the_limit, judged
 from ._estimate import leave_one_out
 from ._settings import Description
@@ -32,7 +35,7 @@ def _by_task(problem: Problem, name: str, each: Float[Array, "*lead example"]) -
 
 
 def _scores(
-    problem: Problem, outputs: Float[Array, "replica time example output"], pooled: bool
+    problem: Problem, outputs: Float[Array, "replica *time example output"], pooled: bool
 ) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
     """Losses and accuracies: their values, each replica's own, and those without each replica."""
 
@@ -64,6 +67,7 @@ def _named(split: str, name: str) -> str:
 def measure(
     run: Run,
     problem: Problem,
+    record: Record,
     timeline: Timeline,
     task_names: tuple[str, ...],
     *,
@@ -73,17 +77,20 @@ def measure(
 ) -> Solution:
     """Return the Solution, as yet without its notes, its settings and its checkpoint."""
     seen = dataclasses.replace(run.observations, outputs=problem.at_heads(run.observations.outputs))
-    count = len(seen.outputs)
+    count, recorded = len(seen.outputs), as_recorded(problem, record)
     replicas: dict[str, Any] = {
-        _named(split, "outputs"): seen.outputs[..., problem.rows(split), :]
-        for split, sizes in zip(SPLITS, problem.sizes, strict=True)
+        _named(split, "outputs"): seen.outputs[..., recorded.rows(split), :]
+        for split, sizes in zip(SPLITS, recorded.sizes, strict=True)
         if sum(sizes)
     }
     if seen.kernels is not None:
         kernels = seen.kernels
+        ntk = kernels.ntk if kernels.ntk is None else kernels.ntk * problem.network._base_width
         replicas |= _present(
-            feature_kernel=kernels.feature, gradient_kernel=kernels.gradient, ntk=kernels.ntk
+            feature_kernel=kernels.feature, gradient_kernel=kernels.gradient, ntk=ntk
         )
+    if seen.plasticity is not None:
+        replicas |= seen.plasticity._asdict()
     if run.two_time is not None:
         replicas["two_time"] = run.two_time
     if half_width_outputs is not None:
@@ -91,10 +98,19 @@ def measure(
         # diverge where these do not: the bias is then unbounded.
         bias = frozen(problem.at_heads(half_width_outputs) - seen.outputs)
         replicas["width_bias"] = jnp.where(jnp.isnan(bias), jnp.inf, bias)[
-            ..., problem.rows("train"), :
+            ..., recorded.rows("train"), :
         ]
 
-    values, own, left_out = _scores(problem, seen.outputs, pooled)
+    task_weights = problem.task_weights
+    if record.current_task:
+        task_weights, task_names = jnp.ones((problem.num_phases, 1)), ("current task",)
+        values, own, left_out = jax.vmap(
+            lambda phase, outputs: _scores(as_recorded(problem, record, phase), outputs, pooled),
+            in_axes=(0, 1),
+            out_axes=(0, 1, 1),
+        )(timeline.records[0], seen.outputs)
+    else:
+        values, own, left_out = _scores(recorded, seen.outputs, pooled)
     values |= jax.tree.map(lambda x: x.mean(axis=0), replicas)
     replicas |= own
     replicas |= _present(preactivations=seen.preactivations, gradients=seen.gradients)
@@ -102,18 +118,18 @@ def measure(
     return Solution(
         steps=jnp.asarray(timeline.steps),
         times=_times(problem, timeline),
-        task_weights=problem.task_weights,
+        task_weights=task_weights,
         status=_first_failure(run.status, problem),
         stats=jax.lax.stop_gradient(run.stats),
         _values=values,
         _replicas=replicas,
         _left_out=left_out,
         _checkpoint=None,
-        _context=_context(problem),
+        _context={} if record.current_task else _context(problem, record),
         _description=Description("{}"),
         task_names=task_names,
         phase_ends=timeline.phase_ends,
-        task_sizes=problem.sizes[0],
+        task_sizes=recorded.sizes[0],
         num_replicas=count,
         notes=(),
         _exact=exact,
@@ -124,14 +140,19 @@ def _present(**arrays: Array | None) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-def _context(problem: Problem) -> dict[str, Array]:
+def _context(problem: Problem, record: Record) -> dict[str, Array]:
     members = jnp.arange(problem.num_phases)[:, None], problem.members
     weights = jnp.zeros((problem.num_phases, problem.trained))
+    weights = weights.at[members].add(problem.member_weights, mode="drop")
+    rows, counts = recorded_rows(problem, record).inspected, recorded_sizes(problem, record)[0]
+    if record.probe is not None:  # each example stands for its share of those that are left out
+        weights = weights[:, rows] * np.repeat(np.divide(problem.sizes[0], counts), counts)
+    scales = problem.at_heads(jnp.ones(problem.num_outputs)) * problem.network._base_width**-0.5
     return dict(
-        targets=problem.y[: problem.trained],
-        heads=problem.heads[: problem.trained],
-        example_weights=weights.at[members].add(problem.member_weights),
-        head_scales=problem.at_heads(jnp.ones(problem.num_outputs)),
+        targets=problem.y[rows],
+        heads=problem.heads[rows],
+        example_weights=weights,
+        head_scales=scales,
     )
 
 
@@ -156,7 +177,17 @@ def _first_failure(statuses: Status, problem: Problem) -> Status:
         task=jnp.argmax(problem.task_weights[first.phase]).astype(jnp.int32),
         step=first.step,
         stable_rate=_stable_rate(problem),
+        _advice=_advice(problem),
     )
+
+
+def _advice(problem: Problem) -> str:
+    """Say what to do about divergence, where the stable rate of plain descent is no guide."""
+    if problem.methods:
+        remedies = "; or ".join(f"{type(m).__name__}: {m._remedy()}" for m in problem.methods)
+        return f"If it is stable without its methods, the cause is {remedies}."
+    own_rate = isinstance(problem.optimizer, UpdateRule) or isinstance(problem.network, StandardMLP)
+    return "Lower the learning rate." * own_rate
 
 
 def _stable_rate(problem: Problem) -> Scalar:

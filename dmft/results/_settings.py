@@ -13,6 +13,7 @@ from jaxtyping import Array
 from ..problem._activations import Activation
 from ..problem._losses import Loss
 from ..problem._training import Phase
+from ..rules._mup import MuP
 
 
 class Description(eqx.Module):
@@ -47,6 +48,8 @@ def describe(**parts: Any) -> Description:
             return value.name
         if isinstance(value, Activation | Loss):
             return walk(value.function)
+        if isinstance(value, MuP):
+            return walk(value._described())
         if dataclasses.is_dataclass(value):
             fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
             if isinstance(value, Phase):

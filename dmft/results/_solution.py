@@ -94,6 +94,9 @@ class Solution(eqx.Module):
     width_bias = _value("width_bias", "`outputs` less the limit's, where Causal went dense.")
     width_bias_stderr = _error("width_bias")
 
+    dead_units = _value("dead_units", "[time, layer]: the share with no slope on any example.")
+    effective_rank = _value("effective_rank", "[time, layer], of the features.")
+
     feature_kernel = _value("feature_kernel", "Φ [time, layer, example, example].")
     gradient_kernel = _value("gradient_kernel", "G [time, layer, example, example].")
     ntk = _value("ntk", "[time, example, example].")
@@ -116,7 +119,17 @@ class Solution(eqx.Module):
 
     @property
     def targets(self) -> Float[Array, "example output"]:
+        self._need_every_task("`targets`")
         return self._context["targets"]
+
+    @property
+    def _follows_task(self) -> bool:
+        """Whether it was recorded with `current_task=True`."""
+        return not self._context
+
+    def _need_every_task(self, what: str) -> None:
+        if self._follows_task:
+            raise ValueError(f"{what} needs every task's record: solve without `current_task=True`")
 
     @property
     def settings(self) -> dict[str, Any]:

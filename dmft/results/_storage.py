@@ -1,6 +1,5 @@
 """A Solution as an xarray Dataset, and back. docs/files.md describes the format."""
 
-import dataclasses
 import importlib.metadata
 import json
 from typing import TYPE_CHECKING, Any
@@ -24,6 +23,8 @@ _AXES = {
     **{f"{split}outputs": ("time", f"{split}example", "output") for split in _SPLITS},
     **{split + score: ("time", "task") for split in _SPLITS for score in ("loss", "accuracy")},
     "width_bias": ("time", "example", "output"),
+    "dead_units": ("time", "layer"),
+    "effective_rank": ("time", "layer"),
     "feature_kernel": ("time", "layer", *_PAIR),
     "gradient_kernel": ("time", "layer", *_PAIR),
     "ntk": ("time", *_PAIR),
@@ -54,6 +55,7 @@ _STATS = {
     "truncated": "coupling",
     "steps_taken": "phase",
 }
+_STATUS = ("code", "phase", "task", "step", "stable_rate")
 _GROUPS = {"_values": "", "_replicas": "replica_", "_left_out": "left_out_"}
 
 
@@ -97,8 +99,8 @@ def to_dataset(solution: Any) -> "xarray.Dataset":
                     found[f"{name}_matrix{suffix}"] = ("phase", "task"), solution._at(array, True)
     for name, array in solution.stats.items():
         found[f"stats_{name}"] = _axes(f"stats_{name}", array.ndim), array
-    found |= {name: (axes, solution._context[name]) for name, axes in _CONTEXT.items()}
-    found |= {f"status_{name}": ((), array) for name, array in vars(solution.status).items()}
+    found |= {name: (_CONTEXT[name], array) for name, array in solution._context.items()}
+    found |= {f"status_{name}": ((), getattr(solution.status, name)) for name in _STATUS}
     found |= dict(
         task_weights=(("phase", "task"), solution.task_weights),
         phase_ends=("phase", solution.phase_ends),
@@ -114,15 +116,21 @@ def to_dataset(solution: Any) -> "xarray.Dataset":
         ),
         attrs=dict(
             format="dmft.Solution",
-            format_version=1,
+            format_version=FORMAT_VERSION if any(_cuts(solution.settings)) else 1,
             settings=json.dumps(solution.settings),
             versions=json.dumps({name: package_version(name) for name in packages}),
             notes=json.dumps(solution.notes),
             status=solution.status.name,
+            advice=solution.status._advice,
             exact=int(solution._exact),
         ),
     )
     return dataset.assign_attrs(sizes=json.dumps(dict(dataset.sizes)))
+
+
+def _cuts(settings: dict[str, Any]) -> tuple[int | None, bool]:
+    """Return the record's `probe` and `current_task`."""
+    return settings["record"].get("probe"), settings["record"].get("current_task", False)
 
 
 def with_checkpoint(dataset: "xarray.Dataset", checkpoint: Encoded) -> "xarray.Dataset":
@@ -171,7 +179,7 @@ def fields_of(dataset: "xarray.Dataset", two_time: Any) -> dict[str, Any]:
     for name in _OTHERS.keys() - {"task_name"}:
         array(name)
     _check_whole(dataset)
-    groups = {}
+    groups, current = {}, _cuts(json.loads(dataset.attrs["settings"]))[1]
     for group, prefix in _GROUPS.items():
         values = {name: array(prefix + name) for name in _AXES if prefix + name in dataset}
         kernels = {name[9:]: values.pop(name) for name in [*values] if name.startswith("two_time_")}
@@ -181,9 +189,11 @@ def fields_of(dataset: "xarray.Dataset", two_time: Any) -> dict[str, Any]:
         steps=array("steps"),
         times=array("time"),
         task_weights=array("task_weights"),
-        status=Status(*(array(f"status_{field.name}") for field in dataclasses.fields(Status))),
+        status=Status(
+            **{n: array(f"status_{n}") for n in _STATUS}, _advice=dataset.attrs.get("advice", "")
+        ),
         stats={name[6:]: array(name) for name in map(str, dataset) if name.startswith("stats_")},
-        _context={name: array(name) for name in _CONTEXT},
+        _context={name: array(name) for name in _CONTEXT if not current},
         _description=Description(dataset.attrs["settings"]),
         _checkpoint=_checkpoint_in(dataset),
         phase_ends=tuple(dataset["phase_ends"].values.tolist()),
@@ -200,10 +210,12 @@ def _check_whole(dataset: "xarray.Dataset") -> None:
     settings, sizes = json.loads(dataset.attrs["settings"]), dataset.sizes
     tasks, training = settings["tasks"], settings["training"]
     ends, steps = dataset["phase_ends"].values, dataset["steps"].values
-    examples = [task["shape"][0] for task in tasks]
+    probe, current = _cuts(settings)
+    examples = [min(task["shape"][0], probe or np.inf) for task in tasks]
+    examples = [min(examples)] if current else examples
     expected = dict(
         time=int(ends[-1]) + 1,
-        task=len(tasks),
+        task=len(examples),
         phase=len(training["phases"] or tasks),
         example=sum(examples),
         example_2=sum(examples),

@@ -12,6 +12,8 @@ from ..problem._arrays import Scalar, divide
 from ..problem._protocol import StepInfo
 from ._base import UpdateRule
 
+_GIVEN = "`value`, `grad` and `value_fn`"
+
 
 class RawOptax(UpdateRule):
     """Show the optimiser θ = θ₀ + γ u, the gradient γ² N ∇loss, and the value γ² N loss."""
@@ -24,7 +26,7 @@ class RawOptax(UpdateRule):
         return optax.tree.add_scale(self.initial, self.richness, parameters)
 
     def init(self, parameters: PyTree) -> optax.OptState:
-        with _naming_the_optimizer():
+        with naming_the_optimizer(_GIVEN):
             return jax.tree.map(jnp.asarray, self.optimizer.init(self._weights(parameters)))
 
     def update(
@@ -38,7 +40,7 @@ class RawOptax(UpdateRule):
             return self.richness**2 * objective(moved)
 
         raw, weights = optax.tree.scale(self.richness, gradient), self._weights(parameters)
-        with _naming_the_optimizer():
+        with naming_the_optimizer(_GIVEN):
             updates, state = optax.with_extra_args_support(self.optimizer).update(
                 raw, state, weights, value=value(weights), grad=raw, value_fn=value
             )
@@ -46,7 +48,7 @@ class RawOptax(UpdateRule):
 
 
 @contextlib.contextmanager
-def _naming_the_optimizer() -> Iterator[None]:
+def naming_the_optimizer(given: str) -> Iterator[None]:
     try:
         yield
     except jax.errors.JAXTypeError as error:
@@ -56,6 +58,5 @@ def _naming_the_optimizer() -> Iterator[None]:
         ) from error
     except (TypeError, AttributeError) as error:
         raise ValueError(
-            "The `optimizer` needs more than a gradient, the weights, and `value`, `grad` and "
-            f"`value_fn`, which are all that it gets ({error})"
+            f"The `optimizer` needs more than a gradient, the weights, and {given} ({error})"
         ) from error

@@ -1,7 +1,6 @@
 """An update rule with its methods: all that lies between the outputs and the next parameters."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -12,6 +11,7 @@ from jaxtyping import Array, PyTree
 
 from ..methods._base import Method
 from ..methods._early_stopping import EarlyStopping, EarlyStoppingState
+from ..methods._evaluator import Evaluator, Passes
 from ..methods._layer_rates import LayerRates
 from ..methods._pull import Pull
 from ..methods._weight_decay import WeightDecay
@@ -20,10 +20,12 @@ from ..problem._batch import Batch
 from ..problem._losses import Outputs
 from ..problem._problem import Problem
 from ..problem._protocol import Hyperparameters, StepInfo
+from ..problem._units import UnitCoordinates
 from ._base import UpdateRule
 from ._descent import Descent
+from ._mup import MuP, MuPInUnits
 from ._optax import RawOptax
-from ._units import MethodInUnits, RuleInUnits, UnitCoordinates
+from ._units import MethodInUnits, RuleInUnits
 
 Signal = Callable[[Batch, Outputs], Outputs]
 
@@ -47,6 +49,31 @@ class Optimizer(eqx.Module):
 
     def init(self, parameters: PyTree) -> OptState:
         return OptState(self.rule.init(parameters), tuple(m.init(parameters) for m in self.methods))
+
+    @property
+    def chosen(self) -> list[MethodInUnits]:
+        """The methods from `GradientDescent(method=)`."""
+        return [method for method in self.methods if isinstance(method, MethodInUnits)]
+
+    @property
+    def needs_richness(self) -> bool:
+        """Whether the rule reads θ / γ."""
+        return isinstance(self.rule, MuPInUnits) and self.rule.initial is not None
+
+    def with_network(
+        self,
+        info: StepInfo,
+        batch: Batch,
+        passes_on: Callable[[Batch], Passes],
+        parameters: PyTree,
+        *,
+        divisible: bool = False,
+    ) -> StepInfo:
+        """Return `info`, with the network for methods to run."""
+        if not self.chosen:
+            return info
+        network = Evaluator(batch, passes_on, parameters, self.chosen[0].units, divisible)
+        return dataclasses.replace(info, network=network)
 
     def signal(
         self, state: OptState, batch: Batch, outputs: Outputs, info: StepInfo, of_loss: Signal
@@ -83,27 +110,41 @@ class Optimizer(eqx.Module):
         """
         pairs = list(zip(self.methods, state.methods, strict=True))
 
+        pulls = [(m, m._anchor(own, parameters, info)) for m, own in pairs if isinstance(m, Pull)]
+
         def penalized(parameters: PyTree) -> Scalar:
             assert objective is not None
-            return objective(parameters) + sum(m._penalty(s, parameters, info) for m, s in pairs)
+            return objective(parameters) + sum(m._penalty(a, parameters, info) for m, a in pulls)
 
         info = dataclasses.replace(info, loss=loss, _objective=objective and penalized)
         total = gradient
         for method, own in pairs:
             total = method.gradient(own, total, parameters, info)
-        update, rule_state = self.rule.update(state.rule, total, parameters, info)
-        update, states = optax.tree.scale(info.rate, update), []
+        if any(method._overrides("loss") for method in self.chosen):
+            # `update` hooks get the task's own gradient. The compiler drops it if none reads it.
+            batch = info.network.batch
+            gradient = info.network._own_gradient(lambda f, _: batch.weights @ batch.losses(f))
+        before = state.rule
+        if info.hyperparameters.reset is not None:
+            afresh = (info.step == 0) & (info.hyperparameters.reset > 0)
+            before = optax.tree.where(afresh, self.rule.init(parameters), before)
+        update, rule_state = self.rule.update(before, total, parameters, info)
+        update = optax.tree.scale(info.rate, update)
+        states: list[PyTree] = []
         for method, own in pairs:
             update, own = method.update(own, update, gradient, parameters, info)
-            if isinstance(own, EarlyStoppingState):
-                rule_state = optax.tree.where(own.stopped, state.rule, rule_state)
+            if isinstance(own, EarlyStoppingState):  # it comes last, and idles the others
+                rule_state = optax.tree.where(own.stopped, before, rule_state)
+                states = [
+                    optax.tree.where(own.stopped, old, new) if isinstance(m, MethodInUnits) else new
+                    for (m, old), new in zip(pairs, states, strict=False)
+                ]
             states.append(own)
-        parameters = optax.tree.add(parameters, update)
-        for number, method in enumerate(self.methods):
-            if method._overrides("end_phase"):
-                end = functools.partial(method.end_phase, parameters=parameters, info=info)
-                states[number] = jax.lax.cond(info.is_last, end, lambda own: own, states[number])
-        return parameters, OptState(rule_state, tuple(states))
+        return optax.tree.add(parameters, update), OptState(rule_state, tuple(states))
+
+    def end_phase(self, parameters: PyTree, state: OptState, info: StepInfo) -> OptState:
+        pairs = zip(self.methods, state.methods, strict=True)
+        return OptState(state.rule, tuple(m.end_phase(own, parameters, info) for m, own in pairs))
 
     def stats(self, state: OptState) -> dict[str, Array]:
         stopping = [own for own in state.methods if isinstance(own, EarlyStoppingState)]
@@ -132,33 +173,39 @@ def optimizer_of(
     units: UnitCoordinates | None = None,
     *,
     hyperparameters: Hyperparameters | None = None,
-    initial: PyTree = None,
+    initial: Callable[[], PyTree] | None = None,
+    is_limit: bool = True,
 ) -> Optimizer:
     """Assemble what the problem's training asks for.
 
     Args:
-        units: needed for a user's rule or methods.
+        units: needed for an optimiser, a user's rule or methods.
         hyperparameters: in place of the problem's own.
-        initial: a real network's initial weights, for what acts on the weights themselves.
+        initial: gives the initial weights, for what acts on the weights themselves.
+        is_limit: False for a real network.
     """
     given = problem.hyperparameters if hyperparameters is None else hyperparameters
     richness, chosen = problem.network.richness, problem.optimizer
     rule: UpdateRule = Descent(given.momentum is not None)
-    if isinstance(chosen, UpdateRule):
-        assert units is not None
-        rule = RuleInUnits(chosen, units)
-    elif chosen is not None:
-        rule = RawOptax(chosen, initial, richness)
+    if chosen is not None:
+        assert units is not None and initial is not None
+        if isinstance(chosen, MuP):
+            rule = MuPInUnits.of(chosen, units, initial, is_limit)
+        elif isinstance(chosen, UpdateRule):
+            rule = RuleInUnits(chosen, units)
+        else:
+            rule = RawOptax(chosen, initial(), richness)
     methods: list[Method] = []
     if given.weight_decay is not None:
-        methods.append(WeightDecay(optax.tree.scale(divide(jnp.ones(()), richness), initial)))
+        start = None if is_limit or initial is None else initial()
+        methods.append(WeightDecay(optax.tree.scale(divide(jnp.ones(()), richness), start)))
     if given.pull is not None:
         methods.append(Pull())
     if given.layer_rates is not None:
         methods.append(LayerRates())
     for method in problem.methods:
         assert units is not None
-        methods.append(MethodInUnits(method, units))
+        methods.append(MethodInUnits(method, units, problem))
     if given.stop_loss is not None:
         methods.append(EarlyStopping(problem.num_phases))
     return Optimizer(rule, tuple(methods))

@@ -3,27 +3,16 @@
 The built-in ones are linear and treat all entries alike, so they need no conversion.
 """
 
-import abc
-
-import equinox as eqx
 from jaxtyping import PyTree
 
 from ..methods._base import Method
 from ..problem._arrays import Scalar
 from ..problem._batch import Batch
 from ..problem._losses import Outputs
+from ..problem._problem import Problem
 from ..problem._protocol import StepInfo
+from ..problem._units import UnitCoordinates
 from ._base import UpdateRule
-
-
-class UnitCoordinates(eqx.Module):
-    """The linear map from a model's parameters, gradients or updates to û, and its inverse."""
-
-    @abc.abstractmethod
-    def to_unit(self, own: PyTree) -> PyTree: ...
-
-    @abc.abstractmethod
-    def from_unit(self, unit: PyTree) -> PyTree: ...
 
 
 class RuleInUnits(UpdateRule):
@@ -44,9 +33,10 @@ class RuleInUnits(UpdateRule):
 class MethodInUnits(Method):
     method: Method
     units: UnitCoordinates
+    problem: Problem
 
     def init(self, parameters: PyTree) -> PyTree:
-        return self.method.init(self.units.to_unit(parameters))
+        return self.method._start(self.units.to_unit(parameters), self.problem)
 
     def batch(self, state: PyTree, batch: Batch, info: StepInfo) -> Batch:
         new = self.method.batch(state, batch, info)
@@ -62,15 +52,16 @@ class MethodInUnits(Method):
     def gradient(
         self, state: PyTree, gradient: PyTree, parameters: PyTree, info: StepInfo
     ) -> PyTree:
-        gradient, parameters = map(self.units.to_unit, (gradient, parameters))
-        return self.units.from_unit(self.method.gradient(state, gradient, parameters, info))
+        unit, parameters = map(self.units.to_unit, (gradient, parameters))
+        new = self.method.gradient(state, unit, parameters, info)
+        return gradient if new is unit else self.units.from_unit(new)
 
     def update(
         self, state: PyTree, update: PyTree, gradient: PyTree, parameters: PyTree, info: StepInfo
     ) -> tuple[PyTree, PyTree]:
-        update, gradient, parameters = map(self.units.to_unit, (update, gradient, parameters))
-        update, state = self.method.update(state, update, gradient, parameters, info)
-        return self.units.from_unit(update), state
+        unit, gradient, parameters = map(self.units.to_unit, (update, gradient, parameters))
+        new, state = self.method.update(state, unit, gradient, parameters, info)
+        return update if new is unit else self.units.from_unit(new), state
 
     def end_phase(self, state: PyTree, parameters: PyTree, info: StepInfo) -> PyTree:
         return self.method.end_phase(state, self.units.to_unit(parameters), info)

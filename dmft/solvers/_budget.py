@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ..problem._problem import Problem
+from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
 from ._sharding import at_once
 from .limit._inputs import carried_examples
@@ -19,14 +20,14 @@ def float_bytes() -> int:
 
 def inspected_fields(problem: Problem, record: Record) -> int:
     """Count the arrays over neurons that recording kernels or samples needs."""
-    inspects = record.kernels or record.samples
-    return problem.network.depth * problem.trained * (2 + problem.num_outputs) if inspects else 0
+    examples = sum(recorded_sizes(problem, record)[0]) * record._inspects
+    return problem.network.depth * examples * (2 + problem.num_outputs)
 
 
 def state_copies(problem: Problem) -> int:
     """About how many copies of the parameters the optimiser's state holds."""
     users = len(problem.methods) + (problem.optimizer is not None)
-    return len(jax.tree.leaves(problem.hyperparameters)) + 2 * users
+    return len(jax.tree.leaves(problem.hyperparameters)) + 3 * users
 
 
 def population_bytes(
@@ -52,8 +53,11 @@ def population_cost(problem: Problem, samples: int, rank: int) -> float:
 
 
 def record_bytes(problem: Problem, record: Record, timeline: Timeline, replicas: int) -> float:
-    depth, trained, outputs = problem.network.layers, problem.trained, problem.num_outputs
-    values = 3 * problem.y.size + depth * trained * (1 + outputs) * record.samples
+    depth, outputs = problem.network.layers, problem.num_outputs
+    trained, *held_out = map(sum, recorded_sizes(problem, record))
+    values = (
+        3 * (trained + sum(held_out)) * outputs + depth * trained * (1 + outputs) * record.samples
+    )
     if record.kernels:
         values += trained**2 * (depth + (depth + 1) * (outputs**2 if record.per_output else 1))
     return float_bytes() * values * timeline.size * (replicas + 1)
@@ -95,6 +99,7 @@ def record_advice(record: Record, timeline: Timeline) -> str:
     """What could still be left out of the records."""
     options = {
         "fewer times, with `Record(per_phase=1)`": timeline.size > len(timeline.marks) + 1,
+        "fewer examples, with `Record(probe=)`": record.probe is None,
         "no `per_output`": record.per_output,
         "no `kernels`": record.kernels,
         "fewer `samples` of h and g": record.samples > 0,

@@ -4,13 +4,18 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
+import numpy as np
+
 from ..equations._saddle_point import NO_VELOCITY_ON_KERNELS, SaddlePoint
 from ..methods._base import Method
-from ..problem._networks import ConvNet
+from ..problem._networks import ConvNet, Network
 from ..problem._problem import Problem
 from ..problem._spaces import Space
-from ..problem._training import GradientFlow
+from ..problem._standard import StandardMLP
+from ..problem._training import GradientDescent, GradientFlow, Training
 from ..rules._base import UpdateRule
+from ..rules._mup import MuP
 from ..training._record import Record
 
 CAUSAL, WINDOWS, TWO_TIME = "Causal", "FixedPoint, one layer", "FixedPoint, two-time kernels"
@@ -72,6 +77,11 @@ FEATURES = (
             "train this {network} with dmft.FiniteWidth",
         ),
     ),
+    Feature(
+        "`StandardMLP`",
+        lambda r: isinstance(r.problem.network, StandardMLP),
+        _all((TWO_TIME, EXACT), "This solver takes dmft.MLP only: use Causal for a StandardMLP"),
+    ),
     Feature("minibatches, `momentum`, `pull` and `stop_loss`", lambda r: True, {}),
     Feature(
         "`weight_decay` and `layer_rates`",
@@ -79,21 +89,21 @@ FEATURES = (
         {EXACT: _NOT_EXACT},
     ),
     Feature(
-        "an optax optimiser",
+        "a bare optax optimiser, with an `MLP`",
         lambda r: not isinstance(r.problem.optimizer, UpdateRule | None),
         _all(
             _LIMITS,
-            "The limit has no raw weights, so it cannot take an `optimizer` from optax: use "
-            "`momentum`, `weight_decay` and `pull`, or a `dmft.rules.UpdateRule`; or solve with "
-            "FiniteWidth",
+            "The limit has no raw weights, so it cannot take a bare `optimizer` from optax: wrap "
+            "it, as in `dmft.MuP(optax.adam(0.02))`. For your own script's raw rates, describe its "
+            "network as a dmft.StandardMLP; or solve with FiniteWidth",
         ),
     ),
     Feature(
-        "your own `Method` or `UpdateRule`",
+        "`MuP`, `method=`, and your own `UpdateRule`",
         lambda r: bool(r.users_parts),
         {
-            TWO_TIME: "Two-time kernels hold no weights for a method or a rule: use Causal",
-            EXACT: "Exact holds no weights for a method or a rule to act on: use Causal",
+            TWO_TIME: "Two-time kernels hold no weights for a method or an optimiser: use Causal",
+            EXACT: "Exact holds no weights for a method or an optimiser to act on: use Causal",
         },
     ),
     Feature(
@@ -122,7 +132,7 @@ FEATURES = (
             _LIMITS,
             "A new `velocity`, method or rule acts on (θ − θ₀)/γ, which the limit does not hold "
             "under `weight_decay`, in this training or in that of `start`: leave one of the two "
-            "out, or solve with FiniteWidth",
+            "out; or put the decay in a `MuP` optimiser, or solve with FiniteWidth",
         ),
     ),
     Feature(
@@ -150,6 +160,21 @@ FEATURES = (
         {EXACT: "Exact has no neurons to sample: use Causal for `Record(samples=)`"},
     ),
     Feature(
+        "`Record(probe=)` and `Record(current_task=True)`",
+        lambda r: r.record._is_partial,
+        _all((TWO_TIME, EXACT), "This solver records every example: use Causal to record fewer"),
+    ),
+    Feature(
+        "`Record(plasticity=True)`",
+        lambda r: r.record.plasticity,
+        {EXACT: "Exact has no neurons to count: use Causal for `Record(plasticity=True)`"},
+    ),
+    Feature(
+        "`Record(plasticity=True)`, with convolutions",
+        lambda r: r.record.plasticity and isinstance(r.problem.network, ConvNet),
+        _all(COLUMNS, "`Record(plasticity=True)` is for fully connected networks only"),
+    ),
+    Feature(
         "`Record(two_time=True)`",
         lambda r: r.record.two_time,
         _all(
@@ -168,6 +193,27 @@ def check_capabilities(column: str, request: Request) -> None:
             raise ValueError(feature.refusals[column].format(network=network))
 
 
+def as_solved(network: Network, training: Training, *, is_whole: bool) -> Training:
+    """Return the training with a standard network's optimiser in unit coordinates.
+
+    If no other solve comes before or after, methods of strength 0 are left out, with their cost.
+    """
+    if not isinstance(training, GradientDescent):
+        return training
+    optimizer = training.optimizer
+    if isinstance(network, StandardMLP) and not isinstance(optimizer, UpdateRule | None):
+        training = dataclasses.replace(training, optimizer=MuP(optimizer))
+    active = tuple(method for method in training.method if not (is_whole and _is_off(method)))
+    unchanged = len(active) == len(training.method)
+    return training if unchanged else dataclasses.replace(training, method=active)
+
+
+def _is_off(method: object) -> bool:
+    values = method._strengths().values() if isinstance(method, Method) else ()
+    known = values and not any(isinstance(value, jax.core.Tracer) for value in values)
+    return bool(known) and not any(np.any(np.asarray(value)) for value in values)
+
+
 def in_cheapest_space(problem: Problem, equations: SaddlePoint) -> Problem:
     """Return the problem with the cheapest parameter space that serves its rule and methods."""
     parts = Request(problem, Record(), equations).users_parts
@@ -176,6 +222,7 @@ def in_cheapest_space(problem: Problem, equations: SaddlePoint) -> Problem:
             raise TypeError(f"`method` must be an instance of dmft.methods.Method, not {part!r}")
     needs = [Space(part.space) for part in parts]
     needs += [Space.EXPLICIT] * equations._overrides("velocity")
+    needs += [Space.LOW_RANK] * (problem.inherited > 0)  # those examples have no coefficients
     return dataclasses.replace(problem, space=max(needs, default=Space.COEFFICIENTS))
 
 

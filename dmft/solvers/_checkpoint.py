@@ -6,6 +6,7 @@ import math
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from ..problem._kept import KeptExamples
 from ..problem._layout import Names
 from ..problem._networks import Network
 from ..problem._problem import Problem, earlier_phases
@@ -39,6 +40,8 @@ class Checkpoint(eqx.Module):
         optimizer: in words, what the states of the optimiser belong to.
         phases: how many of them the stream of minibatches has passed.
         uninterrupted: whether those two are to carry on.
+        methods: the names of the methods whose states it holds.
+        kept: the examples in their buffer.
     """
 
     key: PRNGKeyArray
@@ -54,6 +57,8 @@ class Checkpoint(eqx.Module):
     optimizer: str | None = eqx.field(static=True)
     phases: int = eqx.field(static=True)
     uninterrupted: bool = eqx.field(static=True, default=False)
+    methods: tuple[str, ...] = eqx.field(static=True, default=())
+    kept: KeptExamples | None = None
 
     network = property(lambda self: self.settings.opened()[0])
     solver = property(lambda self: self.settings.opened()[1])
@@ -68,7 +73,7 @@ def optimizer_kind(training: Training) -> str | None:
     if not isinstance(training, GradientDescent):
         return None
     names = [name for name in ("momentum", "optimizer") if getattr(training, name) is not None]
-    return " and ".join(names + [type(method).__name__ for method in training.method]) or None
+    return " and ".join(names) or None
 
 
 def make_checkpoint(
@@ -76,6 +81,11 @@ def make_checkpoint(
 ) -> Checkpoint:
     """Return a checkpoint that still lacks its network and solver."""
     batched = getattr(problem.training, "batch_size", None) is not None
+    kept = None
+    if problem.final_buffer is not None:
+        rows, weights = problem.final_buffer
+        data = problem.x[rows], problem.y[rows], problem.heads[rows]
+        kept = KeptExamples(*data, weights, problem.final_buffer_sizes)
     return Checkpoint(
         key=origin.key,
         states=states,
@@ -89,4 +99,6 @@ def make_checkpoint(
         columns=task._columns,
         optimizer=optimizer_kind(problem.training),
         phases=earlier_phases(problem.start) + problem.num_phases if batched else 0,
+        methods=tuple(type(method).__name__ for method in problem.methods),
+        kept=kept,
     )

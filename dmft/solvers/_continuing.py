@@ -13,10 +13,10 @@ from ..problem._layout import check_same_layout
 from ..problem._networks import ConvNet, Network
 from ..problem._problem import columns_needed
 from ..problem._tasks import Task
-from ..problem._training import Training
+from ..problem._training import GradientDescent, Training
 from ..results._encoding import Encoded
 from ..results._solution import Solution
-from ..training._state import TrainState
+from ..rules._optimizer import OptState
 from ._checkpoint import Checkpoint, optimizer_kind
 from ._decoding import decoded
 from ._solver import Solver
@@ -107,14 +107,38 @@ def with_optimizer_state(
                 f"{old or 'plain descent'}, and this training has {new or 'plain descent'}"
             )
         return dataclasses.replace(checkpoint, uninterrupted=True)
-    kept = checkpoint.states.optimizer_state if checkpoint.states else old
+    kept = checkpoint.states.optimizer_state.rule if checkpoint.states else old
     if keep is None and old == new and jax.tree.leaves(kept):
         warnings.warn(
             f"The state of the {old} starts afresh, and is not that with which `start` ended. "
             "Pass `keep_optimizer_state=True` to carry it on, or False to confirm this.",
             stacklevel=4,
         )
-    states = checkpoint.states and TrainState(
-        checkpoint.states.parameters, checkpoint.states.model_state
-    )
-    return dataclasses.replace(checkpoint, states=states, optimizer=None, phases=0)
+    return dataclasses.replace(_with_state(checkpoint, rule=None), optimizer=None, phases=0)
+
+
+def with_method_states(checkpoint: Checkpoint, training: Training) -> Checkpoint:
+    """Return the checkpoint with a state for each of `training`'s methods, matched by name."""
+    if checkpoint.states is None:
+        return checkpoint
+    earlier = list(zip(checkpoint.methods, checkpoint.states.optimizer_state.methods, strict=False))
+    states = []
+    for method in training.method if isinstance(training, GradientDescent) else ():
+        name, names = type(method).__name__, [name for name, _ in earlier]
+        states.append(earlier.pop(names.index(name))[1] if name in names else None)
+        lacks = method._overrides("end_phase") and name not in names
+        if (hasattr(method, "buffer") and checkpoint.kept is None) or lacks:
+            warnings.warn(
+                f"`start` was trained without {name}, which so holds nothing of the earlier tasks. "
+                "To protect them, give that training the method too; its strength may be 0.",
+                stacklevel=4,
+            )
+    return dataclasses.replace(_with_state(checkpoint, methods=tuple(states)), methods=())
+
+
+def _with_state(checkpoint: Checkpoint, **parts: PyTree) -> Checkpoint:
+    if checkpoint.states is None:
+        return checkpoint
+    own: OptState = dataclasses.replace(checkpoint.states.optimizer_state, **parts)
+    states = dataclasses.replace(checkpoint.states, optimizer_state=own)
+    return dataclasses.replace(checkpoint, states=states)

@@ -11,10 +11,12 @@ from ..equations._basis import Basis
 from ..equations._dynamics import Parameters
 from ..equations._saddle_point import SaddlePoint
 from ..problem._batch import Batch
+from ..problem._kept import KeptExamples
 from ..problem._losses import Loss
 from ..problem._networks import CNN, MLP, ResNet
 from ..problem._protocol import Hyperparameters, StepInfo
 from ..problem._sealed import Sealed
+from ..problem._standard import StandardMLP
 from ..results._encoding import Encoded
 from ..rules._optimizer import OptState
 from ..training._state import TrainState
@@ -36,6 +38,8 @@ _KINDS: dict[str, Callable[..., object]] = {
     "Weights": Weights,
     "ImageBatch": ImageBatch,
     "MLP": MLP,
+    "StandardMLP": StandardMLP,
+    "KeptExamples": KeptExamples,
     "CNN": CNN,
     "ResNet": ResNet,
     "Causal": Causal,

@@ -6,6 +6,8 @@ Here the value stays that of the true activation, and the derivative is replaced
 
 - in a scalar setting, by a central difference of the true dynamics on the same draws;
 - in an array, by the derivative of the dynamics of a smoothed activation.
+
+Adam's first steps follow the gradient's sign, so training under `MuP` is differenced too.
 """
 
 import dataclasses
@@ -19,16 +21,26 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..equations._lazy import typical_field
 from ..problem._arrays import contract, divide
+from ..problem._networks import Network
 from ..problem._status import Code, code_if, note
+from ..problem._training import Training
 from ..results._solution import Solution
+from ..rules._mup import MuP
 from ._stages import Settings
 
 Core = Callable[[Settings, PRNGKeyArray], Solution]
 
 STEP = 0.08  # relative: wide enough that many neurons cross their kink
+_SMOOTH_STEP = 0.02
 _STEP_FROM_ZERO = 0.01
+# Settings of a running mean, whose time scale is 1 / (1 − value).
+_DECAYS = (".momentum", "['momentum']", "['decay']", "['b1']", "['b2']")
 _FEW = 4  # an array of so few entries, such as one rate per phase, counts as scalars
 _SMOOTHING = 0.2  # of the initial RMS field
+
+
+def is_differenced(network: Network, training: Training) -> bool:
+    return network.activation.kinked or isinstance(getattr(training, "optimizer", None), MuP)
 
 
 @eqx.filter_custom_jvp
@@ -79,7 +91,8 @@ def _by_differences(
         ),
         varied,
     )
-    step = jax.lax.stop_gradient(STEP * jnp.abs(point))
+    share = STEP if rest[0].activation.kinked else _SMOOTH_STEP
+    step = jax.lax.stop_gradient(share * ravel_pytree(jax.tree.map_with_path(_size, varied))[0])
     up = jnp.where(point == 0, _STEP_FROM_ZERO * (1 - ravel_pytree(even)[0]), step)
     points = point + jnp.concatenate([jnp.diag(up), -jnp.diag(step)])
     solutions, ok = jax.lax.map(
@@ -93,14 +106,21 @@ def _by_differences(
     return jax.tree.map(slope, solutions), ok.all()
 
 
+def _size(path: tuple[object, ...], value: Array) -> Array:
+    """Return what a difference's step is relative to."""
+    is_decay = jax.tree_util.keystr(path).endswith(_DECAYS)
+    return jnp.where(is_decay & (value > 0.5) & (value < 1), 1 - value, jnp.abs(value))
+
+
 def _by_smoothing(
     core: Core, varied: PyTree, rest: PyTree, along: PyTree, key: PRNGKeyArray
 ) -> tuple[Solution, Array]:
     def smoothed(varied: PyTree) -> tuple[Solution, Array]:
         network, tasks, *others = eqx.combine(varied, rest)
-        x = jnp.concatenate([task.x.ravel() for task in tasks])
-        activation = network.activation.smoothed(_SMOOTHING * typical_field(network, x))
-        network = eqx.tree_at(lambda n: n.activation, network, activation)
+        if network.activation.kinked:
+            x = jnp.concatenate([task.x.ravel() for task in tasks])
+            activation = network.activation.smoothed(_SMOOTHING * typical_field(network, x))
+            network = eqx.tree_at(lambda n: n.activation, network, activation)
         return _floats(core((network, tasks, *others), key))
 
     return jax.jvp(smoothed, (varied,), (along,), has_aux=True)[1:]

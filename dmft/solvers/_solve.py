@@ -19,10 +19,11 @@ from ..results._baseline import warn_if_nothing_learned
 from ..results._solution import Solution
 from ..training._record import Record, Timeline, timeline
 from ._budget import record_advice, record_bytes, refuse_if_too_large
-from ._capabilities import Request, check_capabilities, in_cheapest_space
+from ._capabilities import Request, as_solved, check_capabilities, in_cheapest_space
 from ._compiled import bounded_jit, make_room_to_compile
-from ._continuing import checkpoint_of, continuing, with_optimizer_state
-from ._kinks import through_kinks
+from ._continuing import checkpoint_of, continuing, with_method_states, with_optimizer_state
+from ._divergence import warn_if_weights_ran_away, with_cause
+from ._kinks import is_differenced, through_kinks
 from ._refine import refined
 from ._sampling import as_key
 from ._second_order import first_order_only
@@ -51,7 +52,7 @@ def solve(
     It works under `jit`, `vmap`, `grad` and `jvp`.
 
     Args:
-        network: an `MLP`; or for `FiniteWidth`, also a `CNN` or a `ResNet`.
+        network: an `MLP` or a `StandardMLP`; or for `FiniteWidth`, also a `CNN` or a `ResNet`.
         tasks: a Task, or a list of them.
         training: a `GradientDescent` or a `GradientFlow`.
         solver: `Causal()` by default, or `FixedPoint`, `Exact` or `FiniteWidth`.
@@ -61,7 +62,7 @@ def solve(
             solver and draws are kept; tasks and training are new.
         keep_optimizer_state: with `start`, whether the momentum or the optimiser's state carries
             on, and with it the stream of minibatches, so that two solves equal one. By default it
-            starts afresh, with a warning that False silences.
+            starts afresh, with a warning that False silences. Methods always keep what they hold.
         throw: whether a failure raises `SolveError`. If not, it is in `Solution.status`, and the
             records from the failure on are NaN.
         progress: whether a long solve shows a bar, on a terminal or in a notebook. There is none
@@ -97,15 +98,19 @@ def solve_under(
 ) -> Solution:
     """Do what `solve` does, with a `monitor` for what the host does during a long run."""
     tasks, training = check(network, tasks, training)
+    training = as_solved(
+        network, training, is_whole=start is None and not getattr(record, "checkpoint", True)
+    )
     checkpoint = None if start is None else checkpoint_of(start, "`start`")
     if checkpoint is not None:
         solver = continuing(checkpoint, network, tasks, solver)
         checkpoint = with_optimizer_state(checkpoint, training, keep_optimizer_state)
+        checkpoint = with_method_states(checkpoint, training)
     elif keep_optimizer_state:
         raise ValueError("`keep_optimizer_state` needs a `start` to take the state from")
     solver, key = Causal() if solver is None else solver, as_key(key)
 
-    def attempt(solver: Solver) -> Solution:
+    def attempt(solver: Solver, training: Training = training) -> Solution:
         while True:
             settings = network, tasks, training, solver, checkpoint
             shapes, marks, notes, _ = _plan(settings, record)
@@ -118,10 +123,14 @@ def solve_under(
             solver = larger
 
     solution = refined(attempt, solver) if getattr(solver, "tolerance", None) else attempt(solver)
+    if _is(solution.status, Code.DIVERGED):
+        solution = with_cause(solution, training, lambda other: attempt(solver, other))
     for text in solution.notes:
         warnings.warn(text, stacklevel=3)
     warn_if_nothing_learned(solution)
-    solution = first_order_only(solution, solver._first_order_only(network))
+    warn_if_weights_ran_away(solution, training)
+    differenced = is_differenced(network, training)
+    solution = first_order_only(solution, solver._first_order_only(network, differenced))
     return guarded(solution, solution.status.ok, _raise, solution.status) if throw else solution
 
 
@@ -130,6 +139,7 @@ def plan(
 ) -> tuple[Problem, Timeline, float]:
     """Refuse what `solve` would, and give the problem's shapes, its records and its bytes."""
     tasks, training = check(network, tasks, training)
+    training = as_solved(network, training, is_whole=False)
     shapes, marks, _, size = _plan((network, tasks, training, solver, None), record)
     return shapes, marks, size
 
@@ -143,9 +153,11 @@ def _plan(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[
     if isinstance(training, GradientFlow) and (training.rtol or 1) < 4 * precision():
         raise unreachable("rtol", training.rtol, 4 * precision())
     check_mesh(solver)
-    shapes = eqx.filter_eval_shape(_assemble, network, tasks, training, checkpoint)
+    shapes = eqx.filter_eval_shape(_assemble, solver._network(network), tasks, training, checkpoint)
     shapes = in_cheapest_space(shapes, solver._equations)
     check_capabilities(solver._column(shapes, record), Request(shapes, record, solver._equations))
+    for method in shapes.methods:
+        method._check(shapes)
     marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
     working = solver._bytes(shapes, record)
     records = record_bytes(shapes, record, marks, solver._replicas)
@@ -166,8 +178,8 @@ def _solve(settings: Settings, record: Record, marks: Timeline, key: PRNGKeyArra
         return conclude(settings, problem, origin, runs, record, marks)
 
     make_room_to_compile()  # here, so that a warm solve does not pay for it
-    network, _, _, solver, _ = settings
-    kinked = network.activation.kinked and not solver._exact
+    network, _, training, solver, _ = settings
+    kinked = is_differenced(network, training) and not solver._exact
     solution = through_kinks(settings, key, core=core) if kinked else core(settings, key)
     return with_settings(solution, settings, record, key)
 

@@ -58,6 +58,10 @@ class Solver(eqx.Module):
     def _equations(self) -> SaddlePoint:
         return getattr(self, "equations", SaddlePoint())
 
+    def _network(self, network: Network) -> Network:
+        """Return the network that this solver trains, given the user's."""
+        return network
+
     def _column(self, problem: Problem, record: Record) -> str:
         """Return the column of the table of capabilities that applies."""
         return next(k.__name__ for k in type(self).__mro__ if k.__module__.startswith("dmft."))
@@ -82,9 +86,9 @@ class Solver(eqx.Module):
         """Say what to change when the working memory does not fit."""
         return "Use fewer `samples` and more `replicas`, or fewer examples in each phase."
 
-    def _first_order_only(self, network: Network) -> dict[str, Setting]:
+    def _first_order_only(self, network: Network, differenced: bool) -> dict[str, Setting]:
         """Return the settings whose second derivative may be wrong, and whether it is."""
-        if not network.activation.kinked:
+        if not differenced:
             return {}
         # At 0, the differences through a kink have no step on one side, or on either.
         scales = {name: x for name, x in vars(network).items() if isinstance(x, jax.Array)}

@@ -33,7 +33,7 @@ Train = Callable[[Solver, Problem, Origin, Record, Timeline], Run]
 
 def prepare(settings: Settings, record: Record, key: PRNGKeyArray) -> tuple[Problem, Origin]:
     network, tasks, training, solver, start = settings
-    problem = _opaque(assemble(network, tasks, training, start))
+    problem = _opaque(assemble(solver._network(network), tasks, training, start))
     problem = in_cheapest_space(problem, solver._equations)
     return problem, solver._origin(problem, record, key)
 
@@ -65,7 +65,8 @@ def train_all(
     run, half = train(solver, problem, origin, record, timeline), solver._half_width(problem)
     if half is None:
         return run, None
-    return run, train(frozen(half), frozen(problem), frozen(origin), Record(), timeline)
+    bare = Record(probe=record.probe, current_task=record.current_task)
+    return run, train(frozen(half), frozen(problem), frozen(origin), bare, timeline)
 
 
 def conclude(
@@ -81,6 +82,7 @@ def conclude(
     solution = measure(
         solver._joined(run, problem, timeline),
         problem,
+        record,
         timeline,
         tuple(task.name or f"task {number}" for number, task in enumerate(tasks)),
         pooled=solver._pooled,

@@ -13,7 +13,9 @@ from jaxtyping import Array, Int
 from ..equations._loops import lean_scan, repeat, zeros
 from ..problem._problem import Problem
 from ..problem._status import Code, Status, code_if, note, success
+from ..rules._optimizer import OptState
 from ._model import Model, Observation, Run
+from ._probe import recorded_rows
 from ._record import Record, Timeline
 from ._state import TrainState, restored, storable
 from ._step import train_step
@@ -69,7 +71,7 @@ def runaway(problem: Problem) -> Array:
     return jax.lax.stop_gradient(limit if problem.scales is None else limit / problem.scales)
 
 
-def diverged(outputs: Array, limit: Array) -> Array:
+def diverged(outputs: Array, limit: Array | float) -> Array:
     return code_if(~jnp.all(jnp.abs(outputs) < limit), Code.DIVERGED)
 
 
@@ -97,7 +99,8 @@ def begin(model: Model, record: Record, timeline: Timeline) -> LoopState:
     state = model.start()
     optimizer_state = restored(state.optimizer_state, model.optimizer(), state.parameters)
     state = dataclasses.replace(state, optimizer_state=optimizer_state)
-    blank = jax.eval_shape(lambda state: model.observe(state, record), state)
+    rows = recorded_rows(model.problem, record)
+    blank = jax.eval_shape(lambda state: model.observe(state, record, rows), state)
     records = zeros(dataclasses.replace(blank, code=None), (timeline.size,))
     return LoopState(state, success(), records, jnp.zeros((), jnp.int32))
 
@@ -115,13 +118,16 @@ def advance(
     else:
         state, status = _descend(model, state, status, chunk, chunks_of(timeline)[1])
         end = chunk.start + chunk.length
+        if problem.methods:
+            state = _end_phase(model, state, chunk)
 
     # Untrained outputs are 0, and on a large data set it pays not to compute them.
-    known_start = problem.start is None and (len(problem.x) > 4096 or problem.x.size > 2**21)
-    first = int(known_start and not (record.kernels or record.samples))
+    known_start = model.starts_at_zero and (len(problem.x) > 4096 or problem.x.size > 2**21)
+    first = int(known_start and not record._inspects)
+    rows = recorded_rows(problem, record, chunk.phase)
 
     def observe(state: TrainState) -> Observation:
-        seen = model.observe(state, record)
+        seen = model.observe(state, record, rows)
         return dataclasses.replace(seen, code=success().code if seen.code is None else seen.code)
 
     blank = jax.tree.map(lambda log: jnp.zeros(log.shape[1:], log.dtype), records)
@@ -132,7 +138,7 @@ def advance(
         state,
     )
     status = note(status, seen.code, chunk.phase, end)
-    code = diverged(seen.outputs[: problem.trained], runaway(problem))
+    code = diverged(seen.outputs[: len(rows.inspected)], runaway(problem))
     status = note(status, code, chunk.phase, end)
     # What follows a failure must not pass for a result. Adding, unlike setting, leaves the
     # records out of reverse mode's checkpoints.
@@ -147,8 +153,36 @@ def finish(model: Model, record: Record, timeline: Timeline, carry: LoopState) -
     state, optimizer = carry.state, model.optimizer()
     stats = optimizer.stats(state.optimizer_state)
     stats |= {"integrator_steps": carry.integrator_steps} if timeline.flow else {}
+    if model.problem.methods:
+        largest = [jnp.abs(x).max(initial=0) for x in jax.tree.leaves(state.parameters)]
+        stats["largest_weight"] = jnp.stack(largest).max()
     kept = storable(state, optimizer) if record.checkpoint else None
-    return model.finish(Run(carry.records, carry.status, stats, kept), state, record)
+    status = carry.status
+    if optimizer.needs_richness:
+        lazy = model.problem.network.richness == 0
+        status = dataclasses.replace(
+            status, code=jnp.where(lazy, int(Code.NO_RICHNESS), status.code)
+        )
+    return model.finish(Run(carry.records, status, stats, kept), state, record)
+
+
+def _end_phase(model: Model, state: TrainState, chunk: Chunk) -> TrainState:
+    """Run the methods' `end_phase` hooks, if this chunk has ended one."""
+    problem, optimizer = model.problem, model.optimizer()
+    info = problem.step_info(problem.rates(), chunk.phase, chunk.start + chunk.length - 1)
+
+    def ended() -> OptState:
+        with_network = optimizer.with_network(
+            info,
+            problem.batch(chunk.phase),
+            lambda batch: model.enter(state, batch)[0].passes(state.model_state),
+            state.parameters,
+            divisible=True,
+        )
+        return optimizer.end_phase(state.parameters, state.optimizer_state, with_network)
+
+    own = jax.lax.cond(info.is_last & (chunk.length > 0), ended, lambda: state.optimizer_state)
+    return dataclasses.replace(state, optimizer_state=own)
 
 
 def _descend(

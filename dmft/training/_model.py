@@ -16,6 +16,8 @@ from ..problem._networks import Network
 from ..problem._problem import Problem
 from ..problem._status import Status
 from ..rules._optimizer import Optimizer, optimizer_of
+from ._plasticity import Plasticity, plasticity
+from ._probe import Rows
 from ._record import Record
 from ._state import TrainState
 from ._step import BatchStep
@@ -29,6 +31,7 @@ class Observation(eqx.Module):
     preactivations: Float[Array, "layer example sample"] | None = None
     gradients: Float[Array, "layer example output sample"] | None = None
     code: Int[Array, ""] | None = None  # a failure that showed only now; it is not recorded
+    plasticity: Plasticity | None = None
 
 
 class Run(eqx.Module):
@@ -61,6 +64,11 @@ class Model(eqx.Module):
         """The default for gradient flow, which is far below a sampling error."""
         return 1e-4
 
+    @property
+    def starts_at_zero(self) -> bool:
+        """Whether all outputs are 0 before this training."""
+        return self.problem.start is None
+
     def optimizer(self) -> Optimizer:
         return optimizer_of(self.problem)
 
@@ -73,7 +81,7 @@ class Model(eqx.Module):
         """Do what all steps on this batch share, and return the state in the form they want."""
 
     @abc.abstractmethod
-    def observe(self, state: TrainState, record: Record) -> Observation: ...
+    def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation: ...
 
     def failure(self, state: TrainState) -> Int[Array, ""]:
         """Return the status code of a failure of the solver itself, or 0."""
@@ -85,20 +93,21 @@ class Model(eqx.Module):
 
 
 def in_blocks(
-    evaluate: Callable[[Int[Array, " example"]], PyTree], examples: int, block: int = 256
+    evaluate: Callable[[Int[Array, " example"]], PyTree], rows: Int[Array, " row"], block: int = 256
 ) -> PyTree:
-    """Call `evaluate(indices)` for all examples, a block at a time, to bound the memory."""
+    """Call `evaluate` for all `rows`, a block at a time, to bound the memory."""
+    examples = len(rows)
     blocks = -(-examples // block)
     if blocks == 1:
-        return evaluate(jnp.arange(examples))
+        return evaluate(rows)
     size = -(-examples // blocks)
     indices = jnp.minimum(jnp.arange(blocks * size), examples - 1).reshape(blocks, size)
-    results = jax.lax.map(jax.checkpoint(evaluate), indices)
+    results = jax.lax.map(jax.checkpoint(evaluate), rows[indices])
     return jax.tree.map(lambda x: x.reshape(blocks * size, *x.shape[2:])[:examples], results)
 
 
 def inspect(
-    problem: Problem,
+    x: Float[Array, "example input"],
     network: Network,
     record: Record,
     outputs: Outputs,
@@ -109,9 +118,9 @@ def inspect(
     kernels = kept_h = kept_g = None
     if record.kernels:
         features = [network.activation(h) for h in preactivations]
-        x = problem.x[: problem.trained]
         kernels = sample_kernels(network, x, features, gradients, per_output=record.per_output)
     if record.samples:
         kept_h = jnp.stack([h[:, : record.samples] for h in preactivations])
         kept_g = jnp.stack([g[..., : record.samples].swapaxes(0, 1) for g in gradients])
-    return Observation(outputs, kernels, kept_h, kept_g)
+    signs = plasticity(network.activation, preactivations) if record.plasticity else None
+    return Observation(outputs, kernels, kept_h, kept_g, plasticity=signs)

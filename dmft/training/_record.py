@@ -1,7 +1,7 @@
 """What to keep of a run, and when."""
 
 import dataclasses
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import equinox as eqx
@@ -24,7 +24,14 @@ class Record(eqx.Module):
         every: record every so many steps of each phase.
         steps: record after these numbers of steps, counted through all of training.
         times: for gradient flow, record at these times, counted through all of training.
-        kernels: keep Φ, G and the NTK between all training examples.
+        after_switch: also record after each of so many first steps of every later phase, as
+            `analysis.stability_gap` needs.
+        probe: record on only so many training examples of each task, drawn at random and alike in
+            every solve. Training still uses all, and held-out sets are still scored in full.
+        current_task: record only the task that each phase teaches, so that the cost is linear in
+            the tasks. The task axis then has one entry, and each set is cut to the smallest task's.
+        plasticity: keep each layer's share of dead units, and the effective rank of its features.
+        kernels: keep Φ, G and the NTK between the recorded training examples.
         per_output: keep the output indices of G and the NTK, in place of their mean.
         samples: keep h and g of so many neurons in each layer of each replica.
         two_time: with `FixedPoint`, keep the two-time kernels and the responses at every step.
@@ -35,6 +42,10 @@ class Record(eqx.Module):
     every: int | None = eqx.field(static=True)
     steps: tuple[int, ...] | None = eqx.field(static=True)
     times: tuple[float, ...] | None = eqx.field(static=True)
+    after_switch: int = eqx.field(static=True)
+    probe: int | None = eqx.field(static=True)
+    current_task: bool = eqx.field(static=True)
+    plasticity: bool = eqx.field(static=True)
     kernels: bool = eqx.field(static=True)
     per_output: bool = eqx.field(static=True)
     samples: int = eqx.field(static=True)
@@ -48,6 +59,10 @@ class Record(eqx.Module):
         every: int | None = None,
         steps: Sequence[int] | None = None,
         times: Sequence[float] | None = None,
+        after_switch: int = 0,
+        probe: int | None = None,
+        current_task: bool = False,
+        plasticity: bool = False,
         kernels: bool = False,
         per_output: bool = False,
         samples: int = 0,
@@ -67,11 +82,24 @@ class Record(eqx.Module):
         if times is not None:
             real(times, "times", minimum=0.0)
             self.times = tuple(float(time) for time in np.ravel(times))
+        self.after_switch = as_int(after_switch, "after_switch", minimum=0)
+        self.probe = None if probe is None else as_int(probe, "probe")
+        self.current_task = flag(current_task, "current_task")
+        self.plasticity = flag(plasticity, "plasticity")
         self.per_output = flag(per_output, "per_output")
         self.kernels = flag(kernels, "kernels") or self.per_output
         self.samples = as_int(samples, "samples", minimum=0)
         self.two_time = flag(two_time, "two_time")
         self.checkpoint = flag(checkpoint, "checkpoint")
+
+    @property
+    def _inspects(self) -> bool:
+        """Whether a record looks inside the network."""
+        return bool(self.kernels or self.samples or self.plasticity)
+
+    @property
+    def _is_partial(self) -> bool:
+        return self.probe is not None or self.current_task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +143,7 @@ def timeline(record: Record, training: Training, phases: int) -> Timeline:
             raise ValueError("`Record(times=)` is for GradientFlow: use `steps=` for descent")
         lengths = per_phase(training.steps, phases, "steps")
         if record.steps is not None:
-            return Timeline(_cut(record.steps, lengths, "steps"), flow=False)
+            return _with_switches(_cut(record.steps, lengths, "steps"), lengths, record)
         spans = [-(-n // record.every) if record.every else min(n, intervals) for n in lengths]
         refuse_above(sum(spans), MOST_RECORDS, "records", advice)
         marks = [
@@ -124,9 +152,9 @@ def timeline(record: Record, training: Training, phases: int) -> Timeline:
             else {-(-length * (k + 1) // span) for k in range(span)}
             for length, span in zip(lengths, spans, strict=True)
         ]
-        return Timeline(tuple(tuple(sorted(phase - {0})) for phase in marks), flow=False)
+        return _with_switches(marks, lengths, record)
 
-    if record.steps is not None or record.every is not None:
+    if record.steps is not None or record.every is not None or record.after_switch:
         raise ValueError("Gradient flow has no steps: use `Record(times=)` or `Record(per_phase=)`")
     if record.times is None:
         refuse_above(intervals * phases, MOST_RECORDS, "records", advice)
@@ -138,6 +166,15 @@ def timeline(record: Record, training: Training, phases: int) -> Timeline:
     cuts = _cut(record.times, spans, "times", slack=1e-6 * sum(spans))
     fractions = [[mark / span for mark in marks] for marks, span in zip(cuts, spans, strict=True)]
     return Timeline(tuple(tuple(marks or [1.0]) for marks in fractions), flow=True)
+
+
+def _with_switches(
+    marks: Sequence[Iterable[int]], lengths: Sequence[int], record: Record
+) -> Timeline:
+    dense = [0, *(min(record.after_switch, length) for length in lengths[1:])]
+    refuse_above(sum(dense), MOST_RECORDS, "records", "lower `after_switch` in Record")
+    joined = [{*own, *range(count + 1)} - {0} for own, count in zip(marks, dense, strict=True)]
+    return Timeline(tuple(tuple(sorted(phase)) for phase in joined), flow=False)
 
 
 def _cut(

@@ -30,38 +30,49 @@ def storable(state: TrainState, optimizer: Optimizer) -> TrainState:
     """Return the state as a checkpoint keeps it.
 
     Momentum stays a tree of parameters, so that it can follow them into another space. The states
-    of users' rules and methods become arrays by their paths, so that a file need not know their
-    classes. The built-in methods start afresh with every phase, and keep nothing.
+    of other rules and of the chosen methods become arrays by their paths, so that a file need not
+    know their classes. The pull and early stopping start afresh with every phase, and keep nothing.
     """
     own = state.optimizer_state
     rule = own.rule if isinstance(optimizer.rule, Descent) else _by_path(own.rule)
-    pairs = zip(optimizer.methods, own.methods, strict=True)
-    methods = tuple(_by_path(s) for method, s in pairs if isinstance(method, MethodInUnits))
+    methods = tuple(
+        _by_path(method.method._stored(kept, method.problem))
+        for method, kept in zip(optimizer.methods, own.methods, strict=True)
+        if isinstance(method, MethodInUnits)
+    )
     return dataclasses.replace(state, optimizer_state=OptState(rule, methods))
 
 
 def restored(kept: OptState, optimizer: Optimizer, parameters: PyTree) -> OptState:
     """Return a fresh state for `optimizer`, with whatever `storable` kept put back into it."""
-    fresh, rule, earlier = optimizer.init(parameters), kept.rule, list(kept.methods)
+    fresh, rule, earlier = optimizer.init(parameters), kept.rule, iter(kept.methods)
     if rule is None:
         rule = fresh.rule
     elif not isinstance(optimizer.rule, Descent):
-        rule = _filled(fresh.rule, rule)
+        rule = _filled(fresh.rule, rule, "`keep_optimizer_state` needs an optimiser")
+
+    def carried_on(chosen: MethodInUnits, own: PyTree) -> PyTree:
+        method, problem, arrays = chosen.method, chosen.problem, next(earlier, None)
+        if arrays is None:
+            return own
+        what = f"Going on needs a {type(method).__name__}"
+        stored = _filled(method._stored_shapes(own, problem), arrays, what)
+        return method._resumed(own, stored, problem)
+
     methods = tuple(
-        _filled(own, earlier.pop(0)) if earlier and isinstance(method, MethodInUnits) else own
+        carried_on(method, own) if isinstance(method, MethodInUnits) else own
         for method, own in zip(optimizer.methods, fresh.methods, strict=True)
     )
     return OptState(rule, methods)
 
 
 def _by_path(tree: PyTree) -> dict[str, Array]:
-    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    """Injected hyperparameters are settings, which the next training gives anew."""
+    leaves = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {path: leaf for path, leaf in leaves.items() if ".hyperparams[" not in path}
 
 
-def _filled(fresh: PyTree, arrays: dict[str, Array]) -> PyTree:
+def _filled(fresh: PyTree, arrays: dict[str, Array], what: str) -> PyTree:
     if jax.tree.map(jnp.shape, _by_path(fresh)) != jax.tree.map(jnp.shape, arrays):
-        raise ValueError(
-            "`keep_optimizer_state` needs an optimiser and methods whose states have the same "
-            "shapes as those that trained `start`"
-        )
-    return jax.tree.map_with_path(lambda path, _: arrays[jax.tree_util.keystr(path)], fresh)
+        raise ValueError(f"{what} whose state has the same shapes as the one that trained `start`")
+    return jax.tree.map_with_path(lambda path, x: arrays.get(jax.tree_util.keystr(path), x), fresh)

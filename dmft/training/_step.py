@@ -8,6 +8,7 @@ import equinox as eqx
 from jaxtyping import PyTree
 
 from ..equations._saddle_point import SaddlePoint
+from ..methods._evaluator import Passes
 from ..problem._arrays import Scalar
 from ..problem._batch import Batch
 from ..problem._losses import Outputs
@@ -48,6 +49,10 @@ class BatchStep(eqx.Module):
         """Return the function that the gradient is the gradient of. Only real networks have one."""
         raise NotImplementedError
 
+    def passes(self, model_state: PyTree) -> Passes:
+        """Return the passes that methods may make. Only models that hold weights have them."""
+        raise NotImplementedError
+
     def leave(self, state: TrainState) -> TrainState:
         """Undo what `Model.enter` did to the form of the state."""
         return state
@@ -58,11 +63,19 @@ def train_step(
 ) -> tuple[TrainState, Outputs]:
     """Return the state after one step, and the outputs on the batch before it."""
 
+    batch, of_loss = batch_step.batch_at(info), batch_step.equations._signal
+
+    def with_network(model_state: PyTree) -> StepInfo:
+        return optimizer.with_network(
+            info, batch, lambda _: batch_step.passes(model_state), state.parameters
+        )
+
     def signal_of(outputs: Outputs) -> tuple[Outputs, Scalar]:
-        batch, of_loss = batch_step.batch_at(info), batch_step.equations._signal
-        return optimizer.signal(state.optimizer_state, batch, outputs, info, of_loss)
+        before = with_network(state.model_state)
+        return optimizer.signal(state.optimizer_state, batch, outputs, before, of_loss)
 
     gradient, outputs, loss, model_state = batch_step.backpropagate(state, signal_of, info)
+    info = with_network(model_state)  # a low-rank basis has now grown to span this batch
     parameters, optimizer_state = optimizer.step(
         state.parameters, state.optimizer_state, gradient, loss, info, batch_step.objective
     )

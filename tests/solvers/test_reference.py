@@ -1,5 +1,6 @@
 """Answers computed by other codes. Each file's `source` says which."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -59,6 +60,45 @@ def test_deep_fixed_point(name, replicas):
     solver = dmft.FixedPoint(samples=4096, replicas=replicas, residual_tolerance=0.01)
     solution = meets(name, solver)
     assert any("smoothed" in note for note in solution.notes) == (name == "deep_relu")
+
+
+ONE_LAYER = ["adam_one_layer", "agem_one_layer", "ewc_one_layer", "mas_one_layer"]
+TWO_LAYERS = ["adam_two_layers", "adamw_two_layers", "ewc_two_layers_adam", "lwf_two_layers"]
+
+
+@slow
+@pytest.mark.parametrize(
+    "solver",
+    [*(kind(samples=2048, replicas=8) for kind in SAMPLERS), dmft.FiniteWidth(width=4096)],
+    ids=lambda solver: type(solver).__name__,
+)
+@pytest.mark.parametrize("name", ONE_LAYER)
+def test_adam_and_the_methods_at_one_layer(name, solver):
+    meets(name, solver)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*dense matrices")
+@pytest.mark.parametrize(
+    "solver",
+    [dmft.Causal(samples=256, replicas=32), dmft.FiniteWidth(width=256, replicas=48)],
+    ids=lambda solver: type(solver).__name__,
+)
+@pytest.mark.parametrize("name", [*TWO_LAYERS, "si_two_layers"])
+def test_adam_and_the_methods_at_two_layers(name, solver):
+    # In that case's networks SI overshoots on one weight in 10,000, and tanh hides it.
+    runaway = pytest.warns(UserWarning, match="weights have run away.*SI.*implicit=True")
+    with runaway if name == "si_two_layers" else contextlib.nullcontext():
+        meets(name, solver)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*dense matrices")
+def test_a_standard_network_at_its_own_width_and_in_the_limit():
+    meets("standard_adam_ewc", dmft.Causal(samples=256, replicas=48))
+    case, problem = reference("standard_adam_ewc")
+    own = dmft.solve(*problem, dmft.FiniteWidth(width=32, replicas=1024), record=ENDS)
+    assert rms(own.outputs[1:], case["outputs_at_own_width"]) < case["tolerance_rms"]
 
 
 @pytest.mark.parametrize("name", [*names("lazy"), "deep_linear"])

@@ -134,8 +134,8 @@ def test_the_hooks_on_the_batch_the_loss_and_the_update(depth, solver):
     ("space", "shapes"),
     [
         (Space.COEFFICIENTS, ((8, 512), (80, 512))),
-        (Space.LOW_RANK, ((11, 512), (80, 512))),
-        (Space.EXPLICIT, ((11, 512), (512, 512))),
+        (Space.LOW_RANK, ((10, 512), (80, 512))),
+        (Space.EXPLICIT, ((10, 512), (512, 512))),
     ],
 )
 def test_a_method_gets_the_cheapest_space_that_serves(space, shapes):
@@ -143,7 +143,7 @@ def test_a_method_gets_the_cheapest_space_that_serves(space, shapes):
 
     class Looking(Method):
         def init(self, parameters):
-            seen.append((parameters.input.shape, parameters.hidden[0].shape))
+            seen.append((parameters["weight_1"].shape, parameters["weight_2"].shape))
 
     Looking.space = space
     solver = dmft.Causal(samples=512, replicas=1)

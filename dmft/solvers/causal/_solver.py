@@ -82,7 +82,7 @@ class Causal(SamplingSolver):
         if self._dense(problem):
             why = f"The learned weights need a rank too near the {self.samples:,} samples"
             if problem.space == Space.EXPLICIT:
-                why = "A new rule, method or `velocity` acts on single weights"
+                why = "The optimiser, a method or a new `velocity` acts on single weights"
             notes += (
                 f"{why}, so Causal keeps them as dense matrices: it is an ensemble of networks of "
                 "that width, with a bias that more `samples` lower."

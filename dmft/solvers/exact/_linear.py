@@ -19,6 +19,7 @@ from ...problem._arrays import contract, precision
 from ...problem._networks import hidden_scales
 from ...problem._problem import Problem
 from ...training._model import Observation
+from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
 from ..limit._inputs import make_outer_layers
@@ -60,7 +61,7 @@ class LinearPopulation(Population):
     def flow_tolerance(self) -> float:
         return EXACT_FLOW_TOLERANCE
 
-    def initial_ntk(self) -> None:
+    def initial_ntk(self, record: Record) -> None:
         return None  # there is no sampling error to correct
 
     def start(self) -> TrainState:
@@ -122,12 +123,12 @@ class LinearPopulation(Population):
     def bases(self, state: TrainState) -> list[Basis]:
         return [basis for pair in state.model_state for basis in pair]
 
-    def observe(self, state: TrainState, record: Record) -> Observation:
+    def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
         initial_network = self.initial_network(
             state, jnp.arange(self.problem.trained if record.kernels else 1)
         )
         explored = TrainState(state.parameters, self.explore(initial_network, state))
-        seen = super().observe(explored, record)
+        seen = super().observe(explored, record, rows)
         return dataclasses.replace(seen, code=self.failure(explored))
 
 

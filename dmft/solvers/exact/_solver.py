@@ -50,7 +50,7 @@ class Exact(Solver):
         idle = ("Exact has no replicas or samples to spread over the mesh, so it uses one device.",)
         return idle * is_spread()
 
-    def _first_order_only(self, network: Network) -> dict[str, Setting]:
+    def _first_order_only(self, network: Network, differenced: bool) -> dict[str, Setting]:
         """Name the richness, since the lazy solution lacks the term in γ²."""
         linear = network.activation.name == "linear"
         return {} if linear else dict(richness=(network.richness, network.richness == 0))

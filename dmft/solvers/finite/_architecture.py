@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from ...problem._arrays import contract
 from ...problem._batch import Batch
 from ...problem._losses import Outputs
-from ...problem._networks import Network, hidden_scales
+from ...problem._networks import MLP, Network, hidden_scales
 from ...problem._problem import Problem
+from ...problem._standard import StandardMLP
 from ...training._model import Observation, inspect
 from ...training._record import Record
 from .._budget import inspected_fields
@@ -52,7 +53,11 @@ class Architecture(eqx.Module):
 
     problem: Problem
     block: ClassVar[int] = 256  # examples that a record evaluates at once
-    has_lazy_form: ClassVar[bool] = True  # for a richness too small to divide by
+
+    @property
+    def has_lazy_form(self) -> bool:
+        """Whether the outputs have a form for a richness too small to divide by."""
+        return isinstance(self.problem.network, MLP)
 
     @abc.abstractmethod
     def fans(self, width: int) -> list[int]:
@@ -68,8 +73,12 @@ class Architecture(eqx.Module):
 
     @abc.abstractmethod
     def inspect(
-        self, weights: Weights, model_state: PyTree, record: Record, outputs: Outputs
+        self, weights: Weights, model_state: PyTree, record: Record, rows: Array, outputs: Outputs
     ) -> Observation: ...
+
+    @abc.abstractmethod
+    def features(self, batch: Batch, weights: Weights) -> list[Float[Array, "example width"]]:
+        """Each hidden layer's features in training."""
 
     def in_training(self, batch: Batch) -> Function:
         return self.at_record(batch.indices, None)
@@ -84,12 +93,18 @@ class Architecture(eqx.Module):
         network, outputs = self.problem.network, self.problem.num_outputs
         *keys, bias_key, readout_key = jax.random.split(key, network.layers + 2)
         shapes = zip(keys, self.fans(width), strict=True)
-        drawn = (
-            tuple(network.weight_init * normal(key, fan, width) for key, fan in shapes),
-            network.bias_init * normal(bias_key, network.layers, width),
-            network.readout_init * normal(readout_key, outputs, width),
-        )
-        return Weights(*over_samples(drawn), jnp.zeros(outputs))
+
+        def draw(key: PRNGKeyArray, *shape: int) -> Array:
+            return network._from_normal(normal(key, *shape))
+
+        first, *hidden = (network.weight_init * draw(key, fan, width) for key, fan in shapes)
+        factor = network._input_factor(len(first))
+        biases = (network.bias_init * draw(bias_key, network.layers, width)).at[0].divide(factor)
+        readout = network.readout_init * draw(readout_key, outputs, width)
+        output_bias = jnp.zeros(outputs)
+        if isinstance(network, StandardMLP):
+            output_bias = network.bias_init * draw(jax.random.fold_in(bias_key, 1), outputs)
+        return Weights(*over_samples(((first / factor, *hidden), biases, readout)), output_bias)
 
 
 class FullyConnected(Architecture):
@@ -105,11 +120,15 @@ class FullyConnected(Architecture):
     def at_record(self, rows: Int[Array, " example"], model_state: PyTree) -> Function:
         return eqx.Partial(_dense_outputs, self.problem.network, self.problem.x[rows])
 
+    def features(self, batch: Batch, weights: Weights) -> list[Float[Array, "example width"]]:
+        network, x = self.problem.network, self.problem.x[batch.indices]
+        return [network.activation(h) for h in dense_forward(network, x, weights)[1]]
+
     def inspect(
-        self, weights: Weights, model_state: PyTree, record: Record, outputs: Outputs
+        self, weights: Weights, model_state: PyTree, record: Record, rows: Array, outputs: Outputs
     ) -> Observation:
         problem, network = self.problem, self.problem.network
-        x, width = problem.x[: problem.trained], weights.readout.shape[1]
+        x, width = problem.x[rows], weights.readout.shape[1]
 
         def nudged(nudges: list[Array]) -> tuple[Array, list[Array]]:
             raw, layers = dense_forward(network, x, weights, nudges)
@@ -117,7 +136,7 @@ class FullyConnected(Architecture):
 
         still = [jnp.zeros((len(x), width))] * network.depth
         gradients, layers = jax.jacrev(nudged, has_aux=True)(still)
-        return inspect(problem, network, record, outputs, layers, gradients)
+        return inspect(x, network, record, outputs, layers, gradients)
 
 
 def dense_forward(
@@ -140,3 +159,16 @@ def dense_forward(
 
 def _dense_outputs(network: Network, x: Array, weights: Weights) -> Outputs:
     return dense_forward(network, x, weights)[0]
+
+
+def dense_backward(
+    network: Network, x: Float[Array, "example input"], weights: Weights, signal: Outputs
+) -> tuple[list[Array], list[Array]]:
+    """Each layer's g·Δ, by autodiff, and its h."""
+    width = weights.readout.shape[1]
+    _, backward, preactivations = jax.vjp(
+        lambda nudges: dense_forward(network, x, weights, nudges),
+        [jnp.zeros((len(x), width))] * network.depth,
+        has_aux=True,
+    )
+    return backward(width * signal)[0], preactivations

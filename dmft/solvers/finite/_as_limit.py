@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
@@ -16,7 +15,6 @@ from ...equations._couplings import (
     SampledCoupling,
 )
 from ...equations._dynamics import (
-    LimitUnits,
     Parameters,
     forward,
     untrained_network,
@@ -26,9 +24,9 @@ from ...problem._arrays import contract, divide
 from ...problem._losses import Outputs
 from ...problem._networks import Network, hidden_scales
 from ...problem._problem import Problem
-from ...rules._units import UnitCoordinates
+from ...problem._units import Arrays, UnitCoordinates, layer_arrays, numbered
 from ..limit._inputs import scaled_inputs
-from ._architecture import Weights, dense_forward
+from ._architecture import Weights, dense_backward
 
 
 def _as_parameters(u: Weights, network: Network) -> Parameters:
@@ -52,28 +50,22 @@ def _as_weights(parameters: Parameters, network: Network) -> Weights:
     )
 
 
-class DenseUnits(UnitCoordinates):
-    network: Network
+class RealUnits(UnitCoordinates):
+    """Batch norm's gains and shifts are one more array, called norms."""
 
-    def to_unit(self, own: Weights) -> Parameters:
-        return LimitUnits(self.network.output_bias_scale).to_unit(_as_parameters(own, self.network))
+    def _named(self, own: Weights) -> Arrays:
+        found = layer_arrays(own.matrices, tuple(own.biases))
+        found |= dict(readout=own.readout.T, output_bias=own.output_bias * self.width**-0.5)
+        return found if own.norms is None else found | dict(norms=own.norms)
 
-    def from_unit(self, unit: Parameters) -> Weights:
-        return _as_weights(LimitUnits(self.network.output_bias_scale).from_unit(unit), self.network)
-
-
-class ConvUnits(UnitCoordinates):
-    """The limit has no convolutions, so these keep their own structure."""
-
-    def to_unit(self, own: Weights) -> Weights:
-        return self._rescaled(own, own.readout.shape[1] ** 0.5)
-
-    def from_unit(self, unit: Weights) -> Weights:
-        return self._rescaled(unit, unit.readout.shape[1] ** -0.5)
-
-    def _rescaled(self, u: Weights, factor: float) -> Weights:
-        matrices = (u.matrices[0], *(factor * matrix for matrix in u.matrices[1:]))
-        return dataclasses.replace(u, matrices=matrices, output_bias=u.output_bias / factor)
+    def _unnamed(self, arrays: Arrays) -> Weights:
+        return Weights(
+            matrices=numbered(arrays, "weight"),
+            biases=jnp.stack(numbered(arrays, "bias")),
+            readout=arrays["readout"].T,
+            output_bias=arrays["output_bias"] * self.width**0.5,
+            norms=arrays.get("norms"),
+        )
 
 
 class _DenseMatrix(Matrix):
@@ -97,12 +89,8 @@ def new_velocity(
     """Call an overridden `velocity` on the network's own activations and autodiff gradients."""
     network, width = problem.network, u.readout.shape[1]
     weights = optax.tree.add_scale(initial, network.richness, u)
-    _, backward, preactivations = jax.vjp(
-        lambda nudges: dense_forward(network, problem.x[rows], weights, nudges),
-        [jnp.zeros((len(rows), width))] * network.depth,
-        has_aux=True,
-    )
-    x, start = scaled_inputs(problem)[rows], _as_parameters(initial, network)
+    gradients, preactivations = dense_backward(network, problem.x[rows], weights, signal)
+    x, start = scaled_inputs(problem, rows), _as_parameters(initial, network)
     hidden = tuple(
         SampledCoupling(
             _DenseMatrix(m * width**-0.5), None, hidden_scales(network)[0], jnp.ones(())
@@ -117,4 +105,4 @@ def new_velocity(
         for h, layer in zip(preactivations, neurons.layers, strict=True)
     )
     neurons = dataclasses.replace(neurons, layers=layers)
-    return _as_weights(equations.velocity(neurons, signal, backward(width * signal)[0]), network)
+    return _as_weights(equations.velocity(neurons, signal, gradients), network)

@@ -15,6 +15,7 @@ from ...problem._batch import Batch
 from ...problem._losses import Outputs
 from ...problem._networks import Network, ResNet
 from ...training._model import Observation, in_blocks
+from ...training._probe import recorded_sizes
 from ...training._record import Record
 from ._architecture import Architecture, Function, Weights
 
@@ -52,7 +53,6 @@ class Convolutional(Architecture):
     """
 
     block: ClassVar[int] = 1024
-    has_lazy_form: ClassVar[bool] = False  # it would triple the time to compile
 
     @property
     def _normed(self) -> bool:
@@ -77,7 +77,7 @@ class Convolutional(Architecture):
         recording = min(len(problem.x), self.block) + _REMEMBERED * self._normed
         fields = max(10 * problem.batch_size * sum(positions), 4 * recording * positions[0])
         patches = 2 * recording * positions[0] * self.fans(width)[0]
-        fields += record.kernels * problem.trained * sum(positions)
+        fields += record.kernels * sum(recorded_sizes(problem, record)[0]) * sum(positions)
         return width * sum(self.fans(width)), width * fields + patches
 
     def initialize(self, width: int, key: PRNGKeyArray) -> Weights:
@@ -119,8 +119,13 @@ class Convolutional(Architecture):
             _outputs, self.problem.network, self._beside(rows, model_state), len(rows)
         )
 
+    def features(self, batch: Batch, weights: Weights) -> list[Float[Array, "example width"]]:
+        """They are means over positions."""
+        inputs = self._fed(ImageBatch(self._images(batch.indices), batch.weights > 0))
+        return [x.mean(axis=(1, 2)) for x in _forward(self.problem.network, inputs, weights)[2]]
+
     def inspect(
-        self, weights: Weights, model_state: PyTree, record: Record, outputs: Outputs
+        self, weights: Weights, model_state: PyTree, record: Record, rows: Array, outputs: Outputs
     ) -> Observation:
         """Φ is a mean over channels and positions, and samples of h are at the central position."""
 
@@ -132,7 +137,7 @@ class Convolutional(Architecture):
             flat = [x.reshape(len(x), -1) for x in features] * record.kernels
             return jax.tree.map(lambda x: x[: len(rows)], (central, flat))
 
-        central, flat = in_blocks(look, self.problem.trained, self.block)
+        central, flat = in_blocks(look, rows, self.block)
         feature = [contract("is,js->ij", x, x) / x.shape[1] for x in flat]
         kernels = Kernels(jnp.stack(feature), None, None) if feature else None  # type: ignore[arg-type]
         return Observation(outputs, kernels, jnp.stack(central) if record.samples else None)

@@ -7,23 +7,27 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Float, PyTree
 
 from ...equations._saddle_point import SaddlePoint
+from ...methods._evaluator import Field, Objective, Passes
 from ...problem._arrays import Scalar, divide, precision
 from ...problem._batch import Batch
 from ...problem._losses import Outputs
 from ...problem._networks import ConvNet
 from ...problem._protocol import StepInfo
+from ...problem._standard import StandardMLP
 from ...problem._status import Code
 from ...rules._base import UpdateRule
 from ...rules._optimizer import Optimizer, optimizer_of
 from ...training._model import Model, Observation, Run, in_blocks
+from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
 from ...training._step import Backpropagated, BatchStep, SignalOf
-from ._architecture import Architecture, Function, Weights
-from ._as_limit import ConvUnits, DenseUnits, new_velocity
+from ..limit._inputs import scaled_inputs
+from ._architecture import Architecture, Function, Weights, dense_backward
+from ._as_limit import RealUnits, new_velocity
 
 Result = TypeVar("Result")
 
@@ -41,9 +45,15 @@ class RealNetwork(Model):
         return optax.tree.add_scale(self.initial, share * self.problem.network.richness, u)
 
     def optimizer(self) -> Optimizer:
-        network = self.problem.network
-        units = ConvUnits() if isinstance(network, ConvNet) else DenseUnits(network)
-        return optimizer_of(self.problem, units, initial=self.initial)
+        units = RealUnits(self.problem.network, self.initial.readout.shape[1])
+        return optimizer_of(self.problem, units, initial=lambda: self.initial, is_limit=False)
+
+    @property
+    def starts_at_zero(self) -> bool:
+        return super().starts_at_zero and not isinstance(self.problem.network, StandardMLP)
+
+    def _subtracted(self, raw: Function) -> Outputs:
+        return jnp.zeros(()) if isinstance(self.problem.network, StandardMLP) else raw(self.initial)
 
     def start(self) -> TrainState:
         untrained = optax.tree.zeros_like(self.initial)
@@ -51,7 +61,7 @@ class RealNetwork(Model):
 
     def enter(self, state: TrainState, batch: Batch) -> tuple[BatchStep, TrainState]:
         raw = self.architecture.in_training(batch)
-        return _NetworkStep(batch, self.equations, self, raw, raw(self.initial)), state
+        return _NetworkStep(batch, self.equations, self, raw, self._subtracted(raw)), state
 
     def by_regime(
         self, use: Callable[[Function], Result], raw: Function, untrained: Outputs
@@ -70,16 +80,18 @@ class RealNetwork(Model):
         tiny = richness < precision() ** 0.5
         return jax.lax.cond(tiny, lambda: use(derivative), lambda: use(quotient))
 
-    def observe(self, state: TrainState, record: Record) -> Observation:
+    def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
         def evaluate(rows: Array) -> Outputs:
             raw = self.architecture.at_record(rows, state.model_state)
-            return self.by_regime(lambda f: f(state.parameters), raw, raw(self.initial))
+            return self.by_regime(lambda f: f(state.parameters), raw, self._subtracted(raw))
 
-        outputs = in_blocks(evaluate, len(self.problem.x), self.architecture.block)
-        if not (record.kernels or record.samples):
+        outputs = in_blocks(evaluate, rows.evaluated, self.architecture.block)
+        if not record._inspects:
             return Observation(outputs)
         weights = self.weights(state.parameters)
-        return self.architecture.inspect(weights, state.model_state, record, outputs)
+        return self.architecture.inspect(
+            weights, state.model_state, record, rows.inspected, outputs
+        )
 
     def finish(self, run: Run, state: TrainState, record: Record) -> Run:
         problem, lazy_form = self.problem, self.architecture.has_lazy_form
@@ -98,8 +110,11 @@ class _NetworkStep(BatchStep):
     untrained: Outputs
 
     def objective(self, parameters: Weights) -> Scalar:
-        outputs = self.network.by_regime(lambda f: f(parameters), self.raw, self.untrained)
+        outputs = self.passes(None).outputs(parameters)
         return parameters.readout.shape[1] * self.batch.objective(outputs)
+
+    def passes(self, model_state: PyTree) -> Passes:
+        return _RealPasses(self.network, self.batch, self.raw, self.untrained)
 
     def backpropagate(
         self, state: TrainState, signal_of: SignalOf, info: StepInfo | None
@@ -121,3 +136,34 @@ class _NetworkStep(BatchStep):
         if info is None:
             return Backpropagated(*found, state.model_state)
         return Backpropagated(*found, network.architecture.remember(state.model_state, self.batch))
+
+
+class _RealPasses(Passes):
+    network: RealNetwork
+    batch: Batch
+    raw: Function
+    untrained: Outputs
+
+    def outputs(self, parameters: Weights) -> Outputs:
+        return self.network.by_regime(lambda f: f(parameters), self.raw, self.untrained)
+
+    def features(self, parameters: Weights) -> list[Field]:
+        return self.network.architecture.features(self.batch, self.network.weights(parameters))
+
+    def gradient(self, parameters: Weights, objective: Objective) -> Weights:
+        width = parameters.readout.shape[1]
+        return jax.grad(lambda u: width * objective(self.outputs(u), self.features(u)[-1]))(
+            parameters
+        )
+
+    def inputs(self) -> Float[Array, "example input+1"]:
+        return scaled_inputs(self.network.problem, self.batch.indices)
+
+    def backward(self, parameters: Weights, signal: Outputs) -> list[Field]:
+        problem, weights = self.network.problem, self.network.weights(parameters)
+        if isinstance(problem.network, ConvNet):
+            raise ValueError(
+                "EWC and MAS need single examples' gradients, which are written for fully "
+                "connected networks only: use SI, or a method that replays"
+            )
+        return dense_backward(problem.network, problem.x[self.batch.indices], weights, signal)[0]

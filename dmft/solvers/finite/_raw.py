@@ -1,14 +1,16 @@
 """The numbers that a network written elsewhere needs in order to be the one that is solved here."""
 
+import math
 from typing import NamedTuple
 
-from ...problem._arrays import as_int, scalar
-from ...problem._networks import MLP, fully_connected, hidden_scales
+from ...problem._arrays import as_int, scalar, unknown_name
+from ...problem._networks import MLP, Network, fully_connected, hidden_scales
+from ...problem._standard import StandardMLP
 from ._solver import FiniteWidth
 
 
 class RawParameter(NamedTuple):
-    """A layer uses `multiplier` × an array that starts as N(0, `init`²) and trains by plain SGD."""
+    """A layer uses `multiplier` × an array that starts with the standard deviation `init`."""
 
     shape: tuple[int, ...]
     init: float
@@ -16,53 +18,117 @@ class RawParameter(NamedTuple):
     learning_rate: float
 
 
+class RawAdamParameter(NamedTuple):
+    """A `RawParameter` for Adam, whose ε changes with the width too."""
+
+    shape: tuple[int, ...]
+    init: float
+    multiplier: float
+    learning_rate: float
+    eps: float
+
+
+class _Array(NamedTuple):
+    """It moves by `step` × û, and ĝ is `gain` × its gradient."""
+
+    init: float
+    multiplier: float
+    step: float
+    gain: float
+
+
 def raw_parameters(
-    network: MLP,
+    network: MLP | StandardMLP,
     *,
     width: int,
     inputs: int,
     outputs: int,
     learning_rate: float,
+    optimizer: str = "sgd",
+    eps: float = 1e-8,
     parameterization: str = "mup",
     base_width: int = 1,
-) -> dict[str, RawParameter]:
-    """Describe the network's arrays, so that your own PyTorch or Flax code can build it.
+) -> dict[str, RawParameter | RawAdamParameter]:
+    """Describe the network's arrays at a width, so that your own PyTorch or Flax code follows μP.
 
-    Shapes are [fan in, fan out]. Subtract the untrained network's outputs from the trained one's,
-    and train on the mean over examples of ½‖y − f‖² or of the cross-entropy.
+    Shapes are [fan in, fan out]. A `StandardMLP` has multipliers of 1, and draws its arrays as its
+    `init` says. An `MLP` draws normal ones, and its untrained outputs are subtracted from its
+    trained ones. Train on the mean over examples of ½‖y − f‖² or of the cross-entropy.
+
+    The SGD and AdamW of PyTorch, and those of optax, multiply weight decay by the learning rate.
+    So for a decay λ here, give each array λ × `learning_rate` / its own rate.
 
     Args:
         network: the network.
         width: the number of hidden neurons.
         inputs: the number of inputs.
         outputs: the number of outputs.
-        learning_rate: η, as `GradientDescent` takes it.
+        learning_rate: the rate, as `dmft.solve` is given it.
+        optimizer: "sgd" or "adam".
+        eps: Adam's ε, as `dmft.solve` is given it.
         parameterization, base_width: as for `FiniteWidth`.
 
     Returns:
         The shape, initial scale, multiplier and rate of weight_1, bias_1, …, readout and
-        output_bias.
+        output_bias; and under Adam, the ε of each.
     """
-    fully_connected(network, "`raw_parameters`")
+    if optimizer not in ("sgd", "adam"):
+        raise unknown_name("`optimizer`", optimizer, ("sgd", "adam"))
+    rate, eps = float(scalar(learning_rate, "learning_rate")), float(scalar(eps, "eps"))
     solver = FiniteWidth(width=width, parameterization=parameterization, base_width=base_width)
-    richness = float(solver._richness(network))
+    trained, inputs, outputs = (
+        solver._network(network),
+        as_int(inputs, "inputs"),
+        as_int(outputs, "outputs"),
+    )
+    if isinstance(trained, StandardMLP):
+        arrays = _standard(trained, width, inputs)
+    else:
+        fully_connected(network, "`raw_parameters`")
+        arrays = _scaled(network, width, inputs, float(solver._richness(network)))
+    shapes = dict(weight_1=(inputs, width), readout=(width, outputs), output_bias=(outputs,))
+
+    def described(name: str, array: _Array) -> RawParameter | RawAdamParameter:
+        shape = shapes.get(name, (width,) * (1 + name.startswith("weight")))
+        start = shape, array.init, array.multiplier
+        if optimizer == "adam":
+            return RawAdamParameter(*start, rate * array.step, eps / array.gain)
+        return RawParameter(*start, rate * array.step * array.gain)
+
+    return {name: described(name, array) for name, array in arrays.items()}
+
+
+def _scaled(network: Network, width: int, inputs: int, richness: float) -> dict[str, _Array]:
     if richness == 0:
         raise ValueError("A real network divides its outputs by `richness`, so it must be above 0")
-    rate = float(scalar(learning_rate, "learning_rate")) * richness**2 * width
-    found, fan_in, outputs = {}, as_int(inputs, "inputs"), as_int(outputs, "outputs")
-    for layer in range(1, network.depth + 1):
-        scales = hidden_scales(network) if layer > 1 else (network.weight_scale, network.bias_scale)
-        found[f"weight_{layer}"] = (fan_in, width), network.weight_init, scales[0] * fan_in**-0.5
-        found[f"bias_{layer}"] = (width,), network.bias_init, scales[1]  # type: ignore[assignment]
-        fan_in = width
-    layers = {
-        name: RawParameter(shape, float(init), float(multiplier), rate)
-        for name, (shape, init, multiplier) in found.items()
-    }
-    bias = float(network.output_bias_scale) / (richness * width**0.5)
-    return layers | dict(
-        readout=RawParameter(
-            (width, outputs), float(network.readout_init), 1 / (richness * width), rate
-        ),
-        output_bias=RawParameter((outputs,), 0.0, bias, rate),
+
+    def array(init: float, multiplier: float, s: float = 1.0) -> _Array:
+        return _Array(float(init), float(multiplier), richness * s, richness * width / s)
+
+    root, weight, bias = math.sqrt(width), float(network.weight_init), float(network.bias_init)
+    found = dict(
+        weight_1=array(weight, float(network.weight_scale) / math.sqrt(inputs)),
+        bias_1=array(bias, float(network.bias_scale)),
     )
+    weight_scale, bias_scale = map(float, hidden_scales(network))
+    for layer in range(2, network.depth + 1):
+        found[f"weight_{layer}"] = array(weight, weight_scale / root, 1 / root)
+        found[f"bias_{layer}"] = array(bias, bias_scale)
+    found["readout"] = array(float(network.readout_init), 1 / (richness * width))
+    found["output_bias"] = array(0, float(network.output_bias_scale) / (richness * root), root)
+    return found
+
+
+def _standard(network: StandardMLP, width: int, inputs: int) -> dict[str, _Array]:
+    weight, bias, base = float(network.weight_init), float(network.bias_init), network.width
+    m = width / base
+    found = dict(
+        weight_1=_Array(weight / math.sqrt(inputs), 1.0, 1.0, m),
+        bias_1=_Array(bias / math.sqrt(inputs), 1.0, 1.0, m),
+    )
+    for layer in range(2, network.depth + 1):
+        found[f"weight_{layer}"] = _Array(weight / math.sqrt(width), 1.0, 1 / m, m)
+        found[f"bias_{layer}"] = _Array(bias / math.sqrt(base), 1.0, 1.0, m)
+    found["readout"] = _Array(weight / math.sqrt(base) / m, 1.0, 1 / m, 1.0)
+    found["output_bias"] = _Array(bias / math.sqrt(width), 1.0, 1.0, 1.0)
+    return found

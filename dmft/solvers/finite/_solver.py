@@ -1,5 +1,6 @@
 """Real networks of one width, as a check on the limit."""
 
+import dataclasses
 from typing import ClassVar
 
 import equinox as eqx
@@ -11,7 +12,7 @@ from ...equations._saddle_point import SaddlePoint
 from ...problem._arrays import Scalar, as_int, precision, unknown_name
 from ...problem._networks import ConvNet, Network
 from ...problem._problem import Problem
-from ...training._model import Model
+from ...problem._standard import StandardMLP
 from ...training._record import Record
 from ...training._state import TrainState
 from .._budget import float_bytes, state_copies
@@ -23,7 +24,7 @@ from ._architecture import Architecture, FullyConnected
 from ._convolutional import Convolutional
 from ._network import RealNetwork
 
-_PARAMETERIZATIONS = ("mup", "neural_tangent")
+_PARAMETERIZATIONS = ("mup", "neural_tangent", "standard")
 
 
 class FiniteWidth(Solver):
@@ -33,6 +34,7 @@ class FiniteWidth(Solver):
         width: neurons, or channels, in each hidden layer.
         replicas: networks, each from its own seed.
         parameterization: "mup" uses the network's richness γ. "neural_tangent" has γ = 1/√width.
+            "standard" widens a `StandardMLP` as a script would, with no factor at all.
         base_width: with "mup", the width N₀ at which a richness of 1 is the neural-tangent
             parameterisation: γ becomes γ/√N₀.
         equations: a `SaddlePoint` with a new `signal` or `velocity`, to check it on real networks.
@@ -62,6 +64,19 @@ class FiniteWidth(Solver):
         self.base_width = as_int(base_width, "base_width")
         self.equations = as_equations(equations)
 
+    def _network(self, network: Network) -> Network:
+        plain = self.parameterization == "standard"
+        if not isinstance(network, StandardMLP):
+            if plain:
+                raise ValueError('`parameterization="standard"` is for a dmft.StandardMLP')
+            return network
+        if self.parameterization == "neural_tangent" or self.base_width != 1:
+            raise ValueError(
+                'A StandardMLP widens from its own `width`, by "mup" or "standard": leave out '
+                '`base_width` and "neural_tangent"'
+            )
+        return dataclasses.replace(network, width=self.width) if plain else network
+
     def _richness(self, network: Network) -> Scalar:
         if self.parameterization == "neural_tangent":
             return jnp.asarray(self.width**-0.5, float)
@@ -84,10 +99,11 @@ class FiniteWidth(Solver):
             return "Use a smaller `width` or `batch_size`."
         return "Use a smaller `width`, or `Causal` for the infinite-width limit."
 
-    def _first_order_only(self, network: Network) -> dict[str, Setting]:
+    def _first_order_only(self, network: Network, differenced: bool) -> dict[str, Setting]:
         """The form of the outputs that serves a tiny richness is right to first order in it."""
         tiny = self._richness(network) < precision() ** 0.5
-        return super()._first_order_only(network) | dict(richness=(network.richness, tiny))
+        own = dict(richness=(network.richness, tiny))
+        return super()._first_order_only(network, differenced) | own
 
     def _step_cost(self, problem: Problem, record: Record) -> float:
         weights, fields = _architecture(problem).sizes(record, self.width)
@@ -102,9 +118,11 @@ class FiniteWidth(Solver):
         origin: Origin,
         key: PRNGKeyArray,
         earlier: TrainState | None,
-    ) -> Model:
+    ) -> RealNetwork:
         richness = self._richness(problem.network)
-        architecture = _architecture(eqx.tree_at(lambda p: p.network.richness, problem, richness))
+        if not isinstance(problem.network, StandardMLP):
+            problem = eqx.tree_at(lambda p: p.network.richness, problem, richness)
+        architecture = _architecture(problem)
         # A key of its own, so that networks are independent of a limit solved with this key.
         weights = architecture.initialize(self.width, jax.random.fold_in(key, 2))
         return RealNetwork(architecture.problem, architecture, self.equations, weights, earlier)

@@ -23,6 +23,7 @@ from ...problem._status import Code, code_if
 from ...results._solution import TwoTime
 from ...rules._optimizer import Optimizer
 from ...training._model import Model, Observation, Run, inspect
+from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
 from ...training._step import Backpropagated, BatchStep, SignalOf
@@ -66,11 +67,12 @@ class Playback(Model):
         outputs = self.driving_outputs[:, batch.indices]
         return _PlaybackStep(batch, self.population.equations, self.problem, outputs), state
 
-    def observe(self, state: TrainState, record: Record) -> Observation:
+    def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
         problem, paths, time = self.problem, self.paths, state.model_state
         h = [layer.preactivation[time, : problem.trained] for layer in paths.layers]
         g = [gradient[time, :, : problem.trained] for gradient in paths.gradients]
-        seen = inspect(problem, self.network, record, paths.outputs[time, : len(problem.x)], h, g)
+        x = problem.x[: problem.trained]
+        seen = inspect(x, self.network, record, paths.outputs[time, : len(problem.x)], h, g)
         # Where not even the first window converged, there is nothing to observe at its start.
         unsolved = self.progress.failed & (jnp.maximum(time, 1) > self.reached)
         return dataclasses.replace(seen, code=code_if(unsolved, Code.NOT_CONVERGED))
@@ -86,7 +88,7 @@ class Playback(Model):
             rows, past = problem.rows("train"), past_size(problem)[0]
             two_time = _two_time(self.network, self.order, self.paths, rows, past)
             two_time = jax.tree.map(lambda x: x + jnp.where(run.status.ok, 0, jnp.nan), two_time)
-        ntk = self.population.initial_ntk() if problem.network.depth == 1 else None
+        ntk = self.population.initial_ntk(record) if problem.network.depth == 1 else None
         return Run(
             run.observations, run.status, run.stats | self.progress.stats, None, two_time, ntk
         )
@@ -97,9 +99,7 @@ class _PlaybackStep(BatchStep):
     outputs: Float[Array, "time example output"]
 
     def batch_at(self, info: StepInfo) -> Batch:
-        return dataclasses.replace(
-            self.batch, weights=self.problem.weights_at(info.phase, info.step)
-        )
+        return self.problem.batch_at(info.phase, info.step)
 
     def backpropagate(
         self, state: TrainState, signal_of: SignalOf, info: StepInfo | None

@@ -20,7 +20,9 @@ from ...problem._problem import Problem
 from ...problem._protocol import Hyperparameters, StepInfo
 
 _NO_PHASE = 2**30  # of a past step: it counts towards none of this training's phases
-_NEUTRAL = dict(momentum=0, weight_decay=0, pull=0, layer_rates=1, stop_loss=-np.inf, epoch=1)
+_NEUTRAL = dict(
+    momentum=0, weight_decay=0, pull=0, layer_rates=1, stop_loss=-np.inf, reset=0, epoch=1
+)
 
 
 class UnrolledSchedule(eqx.Module):
@@ -63,7 +65,8 @@ def unroll(problem: Problem) -> UnrolledSchedule:
     infos = problem.step_info(problem.rates(), jnp.asarray(phases), jnp.asarray(steps))
     members = np.arange(len(phases))[:, None], problem.members[phases]
     blank = jnp.zeros((len(phases), len(problem.x)))
-    weights = blank.at[members].add(jax.vmap(problem.weights_at)(infos.phase, infos.step))
+    each = jax.vmap(lambda *now: problem.batch_at(*now).weights)(infos.phase, infos.step)
+    weights = blank.at[members].add(each)
     own = UnrolledSchedule(
         problem.x,
         problem.examples(jnp.arange(len(problem.x)), weights[0]),

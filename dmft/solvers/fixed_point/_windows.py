@@ -7,12 +7,13 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from ...equations._dynamics import Neurons, forward
 from ...equations._kernels import sample_kernels
 from ...equations._order_parameters import OrderParameters, Window
 from ...equations._saddle_point import distance, precondition
+from ...methods._evaluator import Passes
 from ...problem._arrays import Scalar, frozen
 from ...problem._batch import Batch
 from ...problem._losses import Outputs
@@ -20,6 +21,7 @@ from ...problem._protocol import StepInfo
 from ...problem._status import Code, code_if
 from ...rules._optimizer import Optimizer
 from ...training._model import Model, Observation, Run
+from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
 from ...training._step import Backpropagated, BatchStep, SignalOf
@@ -61,8 +63,8 @@ class Windowed(Model):
         windowed = _WindowedStep(batch, batch_step.equations, batch_step, self.rule)
         return windowed, dataclasses.replace(state, parameters=entered.parameters)
 
-    def observe(self, state: TrainState, record: Record) -> Observation:
-        return self.population.observe(TrainState(state.parameters, ()), record)
+    def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
+        return self.population.observe(TrainState(state.parameters, ()), record, rows)
 
     def failure(self, state: TrainState) -> Int[Array, ""]:
         return code_if(state.model_state.progress.failed, Code.NOT_CONVERGED)
@@ -80,8 +82,10 @@ class _WindowedStep(BatchStep):
     rule: Iteration
 
     def batch_at(self, info: StepInfo) -> Batch:
-        weights = self.inner.population.problem.weights_at(info.phase, info.step)
-        return dataclasses.replace(self.batch, weights=weights)
+        return self.inner.population.problem.batch_at(info.phase, info.step)
+
+    def passes(self, model_state: PyTree) -> Passes:
+        return self.inner.passes(())
 
     def leave(self, state: TrainState) -> TrainState:
         return self.inner.leave(state)
@@ -119,7 +123,7 @@ def _solve_window(
     remaining = jnp.array(problem.steps)[now.phase] - now.step
     length = jnp.clip(remaining, 1, progress.size).astype(jnp.int32)
     times = now.step + jnp.arange(rule.max_window)
-    weights = jax.vmap(lambda step: problem.weights_at(now.phase, step))(times)
+    batches = eqx.filter_vmap(lambda step: problem.batch_at(now.phase, step))(times)
     infos = problem.step_info(problem.rates(), jnp.full_like(times, now.phase), times)
     window = Window(
         initial_network=batch_step.initial_network,
@@ -127,12 +131,13 @@ def _solve_window(
         optimizer=batch_step.population.optimizer(),
         optimizer_state=start.optimizer_state,
         batch=batch_step.batch,
-        weights=weights,
+        weights=batches.weights,
         infos=infos,
         length=length,
         scale=problem.target_scale,
         x=problem.x[batch_step.batch.indices],
-        trained=jnp.ones(weights.shape, bool),
+        trained=jnp.ones(batches.weights.shape, bool),
+        kept=batches.kept,
     )
     neurons = forward(batch_step.initial_network, start.parameters)
     ntk = _tangent_kernel(
@@ -160,6 +165,8 @@ def _tangent_kernel(
 ) -> Callable[[Array, Outputs], Outputs]:
     """The NTK as the window opens, as a function of (time, signal)."""
     problem, equations = batch_step.population.problem, batch_step.population.equations
+    if problem.optimizer is not None:  # its steps follow no NTK, so the iteration is plain
+        return lambda _, signal: jnp.zeros_like(signal)
     if batch_step.batch.targets.size <= _LARGEST_KERNEL:
         x, features = problem.x[batch_step.batch.indices], [neurons.layers[0].features]
         ntk = sample_kernels(

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from ...equations._kernels import with_outputs
 from ...equations._lazy import initial_kernels
 from ...problem._arrays import contract, divide
+from ...problem._networks import MLP
 from ...problem._problem import Problem
 from ...training._driver import drive
 from ...training._model import Run
@@ -34,7 +35,8 @@ def is_correctable(problem: Problem) -> bool:
     given = problem.hyperparameters
     changing = given.weight_decay, given.layer_rates, given.stop_loss, problem.start
     usual = all(part is None for part in changing) and not (problem.optimizer or problem.methods)
-    return usual and problem.network._own_layer is None and problem.y.size <= _LARGEST
+    known = isinstance(problem.network, MLP) and problem.network._own_layer is None
+    return usual and known and problem.y.size <= _LARGEST
 
 
 def corrected(run: Run, problem: Problem, timeline: Timeline) -> Run:

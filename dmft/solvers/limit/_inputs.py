@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ...equations._couplings import Field, InputCoupling
 from ...equations._dynamics import Parameters
 from ...problem._arrays import contract
+from ...problem._networks import ScaledNetwork
 from ...problem._problem import Problem
 from ...problem._spaces import Space
 from .._sampling import SOBOL_DIMENSIONS, even_normal, normal, recycled_normal
@@ -28,10 +29,10 @@ def carried_examples(problem: Problem) -> int | None:
     return count if count <= problem.x.shape[1] + 1 else None
 
 
-def scaled_inputs(problem: Problem) -> Float[Array, "example input+1"]:
-    network, (examples, inputs) = problem.network, problem.x.shape
-    constant = jnp.full((examples, 1), network.bias_scale)
-    return jnp.concatenate([network.weight_scale * inputs**-0.5 * problem.x, constant], axis=1)
+def scaled_inputs(problem: Problem, rows: Indices | None = None) -> Float[Array, "example input+1"]:
+    network, x = problem.network, problem.x if rows is None else problem.x[rows]
+    constant = jnp.full((len(x), 1), network.bias_scale)
+    return jnp.concatenate([network.weight_scale * x.shape[1] ** -0.5 * x, constant], axis=1)
 
 
 def carried_inputs(problem: Problem) -> Float[Array, "carried input+1"] | None:
@@ -97,16 +98,17 @@ def make_outer_layers(
     network = problem.network
     examples, inputs = problem.x.shape
     x, carried = scaled_inputs(problem), carried_inputs(problem)
-    biases = network.bias_init * biases
+    biases, factor = network.bias_init * network._from_normal(biases), network._input_factor(inputs)
     kernel = None if carried is None else contract("id,jd->ij", x, carried)
     weights = fields = None
-    if examples <= 2 * inputs:
+    gaussian = isinstance(network, ScaledNetwork)  # then x W can be drawn without W
+    if examples <= 2 * inputs and gaussian and problem.space < Space.EXPLICIT:
         fields = times_weights(network.weight_init * x[:, :-1]) + x[:, -1:] * biases[0]
     else:
-        weights = jnp.concatenate([network.weight_init * times_weights(None), biases[:1]])
-    return InputOutputLayers(
-        x, kernel, weights, fields, tuple(biases[1:]), network.readout_init * readout
-    )
+        weights = network.weight_init * network._from_normal(times_weights(None))
+        weights = jnp.concatenate([weights, biases[:1]]) / factor
+    readout = network.readout_init * network._from_normal(readout)
+    return InputOutputLayers(x, kernel, weights, fields, tuple(biases[1:]), readout)
 
 
 def draw_outer_layers(

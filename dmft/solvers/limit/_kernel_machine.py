@@ -11,6 +11,7 @@ from ...problem._batch import Batch
 from ...problem._losses import Outputs
 from ...problem._protocol import StepInfo
 from ...training._model import Model, Observation
+from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
 from ...training._step import Backpropagated, BatchStep, SignalOf
@@ -45,7 +46,7 @@ class KernelMachine(Model):
         batch_step = _OwnExamplesStep(batch, SaddlePoint(), block, offset, state.parameters)
         return batch_step, TrainState(jnp.zeros_like(offset))
 
-    def observe(self, state: TrainState, record: Record) -> Observation:
+    def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
         kernels = self.kernels if record.kernels else None
         if kernels is not None and record.per_output:
             outputs = self.problem.num_outputs

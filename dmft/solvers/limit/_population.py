@@ -8,8 +8,9 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from ...equations._basis import Basis, grow_all
 from ...equations._couplings import Matrix, SampledCoupling
-from ...equations._dynamics import InitialNetwork, LimitUnits, Neurons, forward, untrained_network
+from ...equations._dynamics import InitialNetwork, Neurons, Parameters, forward, untrained_network
 from ...equations._kernels import sample_kernels
+from ...equations._passes import LimitPasses, LimitUnits
 from ...equations._saddle_point import SaddlePoint
 from ...problem._batch import Batch
 from ...problem._networks import hidden_scales
@@ -17,6 +18,7 @@ from ...problem._protocol import StepInfo
 from ...problem._status import Code, code_if
 from ...rules._optimizer import Optimizer, optimizer_of
 from ...training._model import Model, Observation, Run, in_blocks, inspect
+from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
 from ...training._step import Backpropagated, BatchStep, SignalOf
@@ -36,7 +38,18 @@ class Population(Model):
     earlier: TrainState | None = None  # where its checkpoint left it
 
     def optimizer(self) -> Optimizer:
-        return optimizer_of(self.problem, LimitUnits(self.problem.network.output_bias_scale))
+        outer = self.outer_layers
+        units = LimitUnits(self.problem.network, outer.samples, outer.kernel is not None)
+        return optimizer_of(self.problem, units, initial=self._initial_weights)
+
+    def _initial_weights(self) -> Parameters:
+        """Return θ₀ entry by entry, which only the explicit space can."""
+        outer = self.outer_layers
+        assert outer.weights is not None
+        scaled = self.problem.network.weight_init * outer.samples**0.5 * jnp.eye(outer.samples)
+        hidden = tuple(matrix.apply(scaled) for matrix in self.matrices)
+        output_bias = jnp.zeros(len(outer.readout))
+        return Parameters(outer.weights, hidden, outer.biases, outer.readout, output_bias)
 
     def start(self) -> TrainState:
         samples, hidden = self.outer_layers.samples, self.problem.network.depth - 1
@@ -85,16 +98,15 @@ class Population(Model):
     def neurons(self, state: TrainState, indices: Int[Array, " example"]) -> Neurons:
         return forward(self.initial_network(state, indices), state.parameters)
 
-    def observe(self, state: TrainState, record: Record) -> Observation:
+    def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
         problem = self.problem
-        outputs = in_blocks(lambda rows: self.neurons(state, rows).outputs(), len(problem.x))
-        if not (record.kernels or record.samples):
+        outputs = in_blocks(lambda block: self.neurons(state, block).outputs(), rows.evaluated)
+        if not record._inspects:
             return Observation(outputs)
-        neurons = self.neurons(state, jnp.arange(problem.trained))
+        neurons = self.neurons(state, rows.inspected)
         preactivations = [layer.preactivation for layer in neurons.layers]
-        return inspect(
-            problem, problem.network, record, outputs, preactivations, neurons.gradients()
-        )
+        x = problem.x[rows.inspected]
+        return inspect(x, problem.network, record, outputs, preactivations, neurons.gradients())
 
     def failure(self, state: TrainState) -> Int[Array, ""]:
         full = [basis.exhausted for basis in self.bases(state)]
@@ -102,12 +114,12 @@ class Population(Model):
 
     def finish(self, run: Run, state: TrainState, record: Record) -> Run:
         stats = run.stats | self._ranks(state)
-        return dataclasses.replace(run, stats=stats, initial_ntk=self.initial_ntk())
+        return dataclasses.replace(run, stats=stats, initial_ntk=self.initial_ntk(record))
 
-    def initial_ntk(self) -> Float[Array, "example output trained output"] | None:
+    def initial_ntk(self, record: Record) -> Float[Array, "example output trained output"] | None:
         """Return the population's own NTK before training, if the lazy correction wants it."""
         problem = self.problem
-        if not is_correctable(problem):
+        if not is_correctable(problem) or record._is_partial:
             return None
         neurons = self.neurons(self.start(), jnp.arange(len(problem.x)))
         features, gradients = [layer.features for layer in neurons.layers], neurons.gradients()
@@ -145,6 +157,9 @@ class PopulationStep(BatchStep):
 
     def _with_bases(self, bases: PyTree) -> InitialNetwork:
         return dataclasses.replace(self.initial_network, hidden=self.population.couplings(bases))
+
+    def passes(self, model_state: PyTree) -> LimitPasses:
+        return LimitPasses(self._with_bases(model_state))
 
     def backpropagate(
         self, state: TrainState, signal_of: SignalOf, info: StepInfo | None

@@ -1,0 +1,34 @@
+"""Averaged gradient episodic memory."""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import optax
+
+from ..problem._arrays import as_int, divide
+from ..problem._protocol import StepInfo
+from ..problem._spaces import Space
+from ..problem._units import Arrays
+from ._base import Method
+
+
+class AGEM(Method):
+    """Averaged gradient episodic memory (Chaudhry et al. 2019): take out of the gradient any part
+    that would raise the mean loss on the kept examples. The optimiser sees what is left.
+
+    Args:
+        buffer: as for `DER`. By default all earlier examples are kept.
+    """
+
+    space: ClassVar[Space] = Space.LOW_RANK
+    buffer: int | None = eqx.field(static=True)
+
+    def __init__(self, buffer: int | None = None):
+        self.buffer = None if buffer is None else as_int(buffer, "buffer")
+
+    def gradient(self, state: None, gradient: Arrays, parameters: Arrays, info: StepInfo) -> Arrays:
+        network, batch = info.network, info.network.batch
+        old = network.gradient(lambda outputs, _: jnp.sum(batch.kept * batch.losses(outputs)))
+        conflict = jnp.minimum(0, network.inner(gradient, old))
+        return optax.tree.add_scale(gradient, -divide(conflict, network.inner(old, old)), old)

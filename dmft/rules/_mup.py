@@ -1,0 +1,124 @@
+"""An optax optimiser in unit coordinates, where it has a limit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import PyTree
+
+from ..problem._arrays import Scalar, divide
+from ..problem._protocol import StepInfo
+from ..problem._units import Arrays, UnitCoordinates
+from ._base import UpdateRule
+from ._closures import transformations, with_open_closures
+from ._entrywise import Interpreter, Value, reads
+from ._optax import naming_the_optimizer
+
+
+class MuP(UpdateRule):
+    """An optax optimiser under μP, so that one rate serves every width and the limit.
+
+    The optimiser sees the gradient ĝ in the unit coordinates that `dmft.methods.Method` describes,
+    and θ / (γ s) as its parameters. Both are dicts, so masks can go by name or by shape. A global
+    norm weights the arrays as the NTK does. The limit refuses an optimiser that mixes entries in
+    any other way, such as LAMB or Adafactor.
+
+    Args:
+        optimizer: such as `optax.adam(0.02)`. Settings that are JAX arrays can be differentiated.
+
+    Example:
+        ```python
+        dmft.GradientDescent(optimizer=dmft.MuP(optax.adam(0.02)), steps=100)
+        ```
+    """
+
+    optimizer: optax.GradientTransformation
+
+    def __init__(self, optimizer: optax.GradientTransformation):
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise TypeError(
+                f"MuP takes an optax optimiser, such as `optax.adam(0.02)`, not {optimizer!r}"
+            )
+        self.optimizer = with_open_closures(optimizer)
+
+    def init(self, parameters: Arrays) -> optax.OptState:
+        return jax.tree.map(jnp.asarray, self.optimizer.init(parameters))
+
+    def update(
+        self, state: optax.OptState, gradient: Arrays, parameters: Arrays, info: StepInfo
+    ) -> tuple[Arrays, optax.OptState]:
+        return self._update(gradient, state, parameters, info.loss)
+
+    def _update(
+        self, gradient: Arrays, state: optax.OptState, weights: Arrays, loss: Scalar | None
+    ) -> tuple[Arrays, optax.OptState]:
+        update = optax.with_extra_args_support(self.optimizer).update
+        return update(gradient, state, weights, value=loss)
+
+    def _described(self) -> dict[str, Any]:
+        return dict(kind="MuP", optimizer=transformations(self.optimizer.update))
+
+
+class MuPInUnits(UpdateRule):
+    """`initial` is θ₀ / (γ s), or None if the optimiser does not read its parameters."""
+
+    mup: MuP
+    units: UnitCoordinates
+    initial: Arrays | None
+    is_limit: bool = eqx.field(static=True)
+
+    @staticmethod
+    def of(
+        mup: MuP, units: UnitCoordinates, initial: Callable[[], PyTree], is_limit: bool
+    ) -> "MuPInUnits":
+        def first_update(weights: Arrays) -> PyTree:
+            zeros = optax.tree.zeros_like(weights)
+            return mup._update(zeros, mup.init(weights), weights, jnp.zeros(()))
+
+        with naming_the_optimizer(_GIVEN):
+            needed = reads(first_update, jax.eval_shape(lambda: units.to_unit(initial())))
+        inverse = divide(jnp.ones(()), units.network.richness)
+        start = optax.tree.scale(inverse, units.to_unit(initial())) if needed else None
+        return MuPInUnits(mup, units, start, is_limit)
+
+    def _weights(self, parameters: PyTree) -> Arrays:
+        moved = self.units.to_unit(parameters)
+        return moved if self.initial is None else optax.tree.add(self.initial, moved)
+
+    def init(self, parameters: PyTree) -> optax.OptState:
+        return self.mup.init(self._weights(parameters))
+
+    def update(
+        self, state: optax.OptState, gradient: PyTree, parameters: PyTree, info: StepInfo
+    ) -> tuple[PyTree, optax.OptState]:
+        def owned(arrays: Arrays) -> dict[str, Value]:
+            return {name: Value(array, frozenset([name])) for name, array in arrays.items()}
+
+        def remembered(array: jax.Array) -> Value:
+            return Value(array, frozenset() if array.ndim and eqx.is_inexact_array(array) else None)
+
+        weights = self._weights(parameters)
+        run = Interpreter({name: self.units.measure(name) for name in weights}, self._on_mixing)
+        update, state = run(
+            self.mup._update,
+            owned(self.units.to_unit(gradient)),
+            jax.tree.map(remembered, state),
+            owned(weights),
+            Value(info.loss),
+        )
+        return self.units.from_unit(update), state
+
+    def _on_mixing(self, primitive: str) -> None:
+        if self.is_limit:
+            parts = dict.fromkeys(part["kind"] for part in self.mup._described()["optimizer"])
+            raise ValueError(
+                f"The optimiser ({', '.join(parts)}) mixes the entries of an array, as LAMB, LARS, "
+                "Adafactor, NovoGrad and Muon do, so it has no infinite-width limit here. Use one "
+                "that acts on each entry, with at most a global norm; or solve with FiniteWidth."
+            )
+
+
+_GIVEN = "the loss as `value`; for a line search such as L-BFGS's, pass it bare with an MLP"

@@ -1,0 +1,129 @@
+"""optax's optimisers under μP."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import plain
+import pytest
+from cases import ENDS, approx, assert_agree, random_tasks, rms
+
+import dmft
+
+slow = pytest.mark.slow
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:Training did no better"),
+    pytest.mark.usefixtures("quick_compile"),
+]
+SMALL = dmft.Causal(samples=128, replicas=2)
+EACH = dict(
+    weight_1=optax.adamw(0.05, weight_decay=0.3),
+    bias_1=optax.rmsprop(0.05),
+    weight_2=optax.lion(0.05),
+    bias_2=optax.sign_sgd(0.05),
+    readout=optax.adagrad(0.2),
+    output_bias=optax.sgd(0.1, momentum=0.8, nesterov=True),
+)
+# One optimiser for each array, so that one compilation tries them all.
+MIXED = optax.partition(EACH, {name: name for name in EACH})
+
+
+def under_mup(optimizer, steps=10, **more):
+    return dmft.GradientDescent(optimizer=dmft.MuP(optimizer), steps=steps, **more)
+
+
+def test_each_optimiser_acts_as_in_a_plain_loop_and_is_reset():
+    training = under_mup(MIXED, plain.STEPS, reset_optimizer=True)
+    plain.assert_trains_alike(training, MIXED, reset=True)
+
+
+@slow
+def test_each_optimiser_has_the_limit_of_real_networks():
+    training = under_mup(optax.chain(optax.clip_by_global_norm(0.5), MIXED), batch_size=2)
+    limit, real = (
+        dmft.solve(plain.NETWORK, plain.TASKS, training, solver, record=ENDS)
+        for solver in (dmft.Causal(samples=256), dmft.FiniteWidth(width=256, replicas=32))
+    )
+    assert_agree(limit, real)
+
+
+def test_the_global_norm_is_the_one_that_the_tangent_kernel_is_made_of():
+    """A tiny step along the clipped gradient lowers the loss by its rate × the gradient's norm."""
+    network, (task,) = dmft.MLP(depth=2, richness=0, bias_scale=0.5), random_tasks((4,))
+    training = under_mup(optax.chain(optax.clip_by_global_norm(0.01), optax.sgd(1.0)), steps=1)
+    solution = dmft.solve(network, task, training, SMALL, record=dmft.Record(kernels=True))
+    signal, own = task.y[:, 0] / 4, solution.replicas
+    norms = np.sqrt(np.einsum("i,rij,j->r", signal, own.ntk[:, 0], signal))
+    np.testing.assert_allclose(own.outputs[:, 1, :, 0] @ signal, 0.01 * norms, rtol=1e-3)
+
+
+@slow
+def test_sgd_under_mup_is_plain_descent():
+    problem = plain.NETWORK, plain.TASKS
+    descent = dmft.GradientDescent(learning_rate=0.3, momentum=0.5, steps=10, layer_rates=[1] * 3)
+    found, expected = (
+        dmft.solve(*problem, training, SMALL, record=ENDS).outputs
+        for training in (under_mup(optax.sgd(0.3, momentum=0.5)), descent)
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@slow
+def test_adams_updates_keep_their_size_under_mup_and_grow_without_it():
+    def exponents(optimizer):
+        training = dmft.GradientDescent(optimizer=optimizer, steps=3)
+        problem = dmft.MLP(depth=2), random_tasks((6,)), training
+        return dmft.analysis.coordinate_check(*problem, widths=(64, 512), replicas=8).exponent()
+
+    assert np.abs(exponents(dmft.MuP(optax.adam(0.02))).value).max() < 0.1
+    assert exponents(optax.adam(0.02)).value[-1] > 0.3
+
+
+@slow
+def test_the_gradient_in_adams_own_settings():
+    tasks, network = random_tasks(), dmft.MLP(activation="tanh")
+
+    def loss(settings):
+        training = under_mup(optax.inject_hyperparams(optax.adam)(**settings))
+        return dmft.solve(network, tasks, training, SMALL, record=ENDS).loss[-1].sum()
+
+    settings = jax.tree.map(jnp.array, dict(learning_rate=0.05, b1=0.8, b2=0.9, eps=0.02))
+    for name, slope in jax.grad(loss)(settings).items():
+        above, below = (loss(settings | {name: settings[name] * k}) for k in (1.01, 0.99))
+        assert slope == approx((above - below) / (0.02 * settings[name]), rel=0.03), name
+
+
+@slow
+def test_the_gradient_in_a_schedule_is_finite_where_adams_second_moment_is_0():
+    """The biases have a scale of 0, and so a gradient of exactly 0."""
+    tasks, network = random_tasks(), dmft.MLP(activation="tanh")
+
+    def loss(rates):
+        training = under_mup(optax.adam(0.05, eps=0.02), learning_rate=rates)
+        return dmft.solve(network, tasks, training, SMALL, record=ENDS).loss[-1].sum()
+
+    rates, along = jnp.ones(10), jnp.linspace(0, 0.02, 10)
+    expected = (loss(rates + along) - loss(rates - along)) / 2
+    assert jax.grad(loss)(rates) @ along == approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "solver", "message"),
+    [
+        (optax.adam(0.02), SMALL, r"dmft\.MuP\(optax"),
+        (dmft.MuP(optax.lamb(0.02)), SMALL, "scale_by_trust_ratio.* mixes the entries"),
+        (dmft.MuP(optax.adafactor(0.02)), SMALL, "scale_by_factored_rms.* mixes the entries"),
+        (dmft.MuP(optax.adam(0.02)), dmft.Exact(), "Exact holds no weights"),
+    ],
+)
+def test_an_optimiser_with_no_limit_is_refused_by_name(optimizer, solver, message):
+    training = dmft.GradientDescent(optimizer=optimizer, steps=2)
+    with pytest.raises(ValueError, match=message):
+        dmft.solve(dmft.MLP(), random_tasks(), training, solver)
+
+
+def test_weight_decay_is_refused_at_richness_zero():
+    problem = random_tasks(), under_mup(optax.adamw(0.05)), SMALL
+    with pytest.raises(dmft.SolveError, match="richness"):
+        dmft.solve(dmft.MLP(richness=0), *problem)
+    assert rms(dmft.solve(dmft.MLP(richness=0.1), *problem).outputs) > 0.1
