@@ -13,6 +13,7 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" --default-compiler tests/solvers/test_reference.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -20,7 +21,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 benchmark: $(READY)
-	for name in device first_answer one_layer depth gradients scale memory capacity; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in device first_answer one_layer depth adam gradients scale memory capacity; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dmft needs Python 3.11 or later: run make PYTHON=path/to/python")'

@@ -3,16 +3,23 @@ import os
 import jax
 import pytest
 
+from dmft.solvers import _segments
 from dmft.solvers._compiled import make_room_to_compile
 
-# XLA's older code generator compiles in about half the time. `make test` keeps the default one.
-QUICK_CODEGEN = "--xla_cpu_use_fusion_emitters=false"
+# Most of the tests' time is compiling. With XLA's older code generator and no optimisation, it is
+# about 5 times as fast. `--default-compiler` tests the code that users get.
+QUICK_CODEGEN = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1"
+WORTH_OPTIMIZING = 3e9  # multiply-adds
+
+
+def pytest_addoption(parser):
+    parser.addoption("--default-compiler", action="store_true", help="leave XLA's settings alone")
 
 
 def pytest_configure(config):
     flags = os.environ.get("XLA_FLAGS", "")
-    # An unknown flag aborts XLA, so it is set only where it is known.
-    if config.option.markexpr == "slow" and jax.__version__.startswith("0.10."):
+    # An unknown flag aborts XLA, so they are set only where they are known.
+    if not config.option.default_compiler and jax.__version__.startswith("0.10."):
         os.environ["XLA_FLAGS"] = flags if QUICK_CODEGEN in flags else f"{flags} {QUICK_CODEGEN}"
     # Each worker gets its own cores: XLA's threads would otherwise wait on each other's.
     worker = getattr(config, "workerinput", None)
@@ -44,10 +51,15 @@ def _room_to_compile():
     make_room_to_compile()
 
 
-@pytest.fixture(scope="module")
-def quick_compile():
-    """For modules of many small programs, which take far longer to optimise than to run."""
-    worthwhile = QUICK_CODEGEN not in os.environ.get("XLA_FLAGS", "")
-    jax.config.update("jax_disable_most_optimizations", worthwhile)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+@pytest.fixture(autouse=True)
+def _optimize_only_long_solves(request, monkeypatch):
+    always = request.config.option.default_compiler or request.node.get_closest_marker("optimized")
+    work_of = _segments.work_of
+
+    def noted(*problem):
+        work = work_of(*problem)
+        jax.config.update("jax_disable_most_optimizations", not always and work < WORTH_OPTIMIZING)
+        return work
+
+    jax.config.update("jax_disable_most_optimizations", not always)
+    monkeypatch.setattr(_segments, "work_of", noted)

@@ -77,6 +77,7 @@ def test_a_header_that_promises_terabytes_is_refused(tmp_path):
         dmft.data.read(tmp_path / "a.npy", target=0)
 
 
+@pytest.mark.optimized  # as the stored file's writer was, so that both round alike
 def test_a_saved_file_opens_in_plain_xarray(tmp_path):
     results(tmp_path / "a.nc")
     assert xarray.load_dataset(tmp_path / "a.nc").equals(xarray.load_dataset(STORED))

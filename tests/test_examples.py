@@ -13,7 +13,6 @@ from cases import tiny_imagenet
 
 import dmft
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
 

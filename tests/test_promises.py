@@ -79,7 +79,6 @@ def test_a_solution_and_a_study_of_the_release_open_whole():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("quick_compile")
 def test_a_program_of_the_release_gives_its_numbers(tmp_path):
     """Its study's folder is there already, with a point missing, so that is resumed too."""
     shutil.copytree(RELEASE / "study", tmp_path / "study")

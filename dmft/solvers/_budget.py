@@ -95,11 +95,11 @@ def readable(size: float) -> str:
     return f"{size / 1e6:.0f} MB"
 
 
-def record_advice(record: Record, timeline: Timeline) -> str:
+def record_advice(problem: Problem, record: Record, timeline: Timeline) -> str:
     """What could still be left out of the records."""
     options = {
         "fewer times, with `Record(per_phase=1)`": timeline.size > len(timeline.marks) + 1,
-        "fewer examples, with `Record(probe=)`": record.probe is None,
+        "fewer examples, with `Record(probe=)`": max(recorded_sizes(problem, record)[0]) > 100,
         "no `per_output`": record.per_output,
         "no `kernels`": record.kernels,
         "fewer `samples` of h and g": record.samples > 0,

@@ -47,6 +47,12 @@ class _TracedError(Exception):
     """A user's function has closed over a traced value, so the host cannot wait for results."""
 
 
+def work_of(solver: Solver, shapes: Problem, record: Record, timeline: Timeline) -> float:
+    """Estimate a solve's multiply-adds."""
+    steps = _FLOW_STEPS * len(timeline.marks) if timeline.flow else int(timeline.steps[-1])
+    return solver._replicas * steps * (solver._step_cost(shapes, record) + _STEP_OVERHEAD)
+
+
 def solve_in_segments(
     settings: Settings,
     shapes: Problem,
@@ -57,8 +63,7 @@ def solve_in_segments(
 ) -> Solution | None:
     """Return None, having done no long work, if the solve is short or is being transformed."""
     solver = settings[3]
-    steps = _FLOW_STEPS * len(timeline.marks) if timeline.flow else int(timeline.steps[-1])
-    work = solver._replicas * steps * (solver._step_cost(shapes, record) + _STEP_OVERHEAD)
+    work = work_of(solver, shapes, record, timeline)
     # The new array shows a surrounding `jit` even where all the settings are constants.
     if work < _LONG or is_spread() or not _is_eager((settings, key, jnp.negative(1))):
         return None

@@ -161,7 +161,7 @@ def _plan(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[
     marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
     working = solver._bytes(shapes, record)
     records = record_bytes(shapes, record, marks, solver._replicas)
-    advice = record_advice(record, marks) or "Use fewer `replicas`, examples or phases."
+    advice = record_advice(shapes, record, marks) or "Use fewer `replicas`, examples or phases."
     advice = advice if records > working else solver._advice(shapes, record)
     refuse_if_too_large(working + records, advice)
     return shapes, marks, notes, working + records

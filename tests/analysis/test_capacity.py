@@ -8,6 +8,8 @@ from scipy.optimize import linprog, nnls
 import dmft
 from dmft.analysis import _manifolds, layer_capacity, manifold_capacity, simulated_capacity
 
+pytestmark = pytest.mark.optimized
+
 
 def balls(count, dimension, radius, features=400):
     """Unit centres, with random axes. In 2 dimensions, 40 points stand for the circle."""

@@ -7,7 +7,6 @@ from cases import DESCENT, ENDS, approx, random_tasks, rms
 import dmft
 from dmft.analysis import alignment, attribution, feature_change, sharpness
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 LAZY = dmft.MLP(richness=0)
 
 
@@ -63,6 +62,7 @@ def test_alignment_rises_and_features_move_only_where_learning_is_rich(rich):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_someone_elses_networks_built_from_the_raw_parameters_meet_the_limit():
     network = dmft.MLP(activation="tanh", richness=0.7, bias_scale=0.5, output_bias_scale=0.4)
     tasks = random_tasks()

@@ -9,7 +9,6 @@ import dmft
 from dmft.analysis import average, forgetting
 from dmft.theories import similarity
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 TASKS = random_tasks()
 LINEAR = dmft.MLP(activation="linear")
 QUIET = dict(solver=dmft.Exact(), progress=False)

@@ -5,7 +5,6 @@ from cases import DESCENT, approx, random_tasks
 import dmft
 from dmft.analysis import average, feature_evolution, forgetting, forgetting_rate, learning
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 ACCURACY = [[0.9, 0.5, 0.1], [1.0, 0.4, 0.2], [0.8, 0.3, 0.7]]
 LOSS = [[0.1, 9.0, 9.0], [0.05, 0.2, 9.0], [0.4, 0.3, 0.6]]
 

@@ -7,7 +7,6 @@ from cases import approx, random_tasks
 import dmft
 from dmft.analysis import average, backward_transfer, forward_transfer, learning, stability_gap
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 TASKS = random_tasks((6, 6, 6), inputs=4, test=3)
 TRAINING = dmft.GradientDescent(learning_rate=1.0, steps=8, phases=dmft.protocols.replay(3))
 

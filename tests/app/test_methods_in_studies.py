@@ -8,7 +8,6 @@ import pytest
 
 import dmft
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 STUDY = """
 [data]
 name = "digits"

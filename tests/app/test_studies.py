@@ -119,6 +119,7 @@ def test_a_full_disk_a_damaged_point_and_shards_all_end_with_the_same_numbers(
 
 
 @pytest.mark.slow
+@pytest.mark.optimized  # as the command is, so that both round alike
 def test_after_a_kill_the_same_command_resumes_and_reuses_its_compilation(tmp_path):
     (tmp_path / "s.toml").write_text(TEXT)
     # A background job inherits an ignored SIGINT.

@@ -107,7 +107,7 @@ def test_an_absurd_size_is_refused_at_once(ask):
 def test_advice_leaves_out_what_is_already_so(monkeypatch):
     monkeypatch.setattr("dmft.solvers._budget.available_bytes", lambda: 1)
     few = dmft.Causal(samples=1, replicas=1000)
-    with pytest.raises(MemoryError, match=r"less: fewer examples, .*=\)`, or no `kernels`\.$"):
+    with pytest.raises(MemoryError, match=r"Record less: no `kernels`\.$"):
         solve(dmft.Record(per_phase=1, kernels=True), few)
     with pytest.raises(MemoryError, match=r"with `Record\(per_phase=1\)`\.$"):
         solve(dmft.Record(), few)

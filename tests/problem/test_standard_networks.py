@@ -14,7 +14,6 @@ import dmft
 from dmft.problem._protocol import minibatches
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.usefixtures("quick_compile")
 RNG = np.random.default_rng(0)
 TASKS = [dmft.Task(RNG.normal(size=(12, 5)), labels=RNG.permutation(12) % 3) for _ in range(2)]
 LAYERS = ("weight_1", "bias_1", "weight_2", "bias_2", "readout", "output_bias")

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import dmft
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.slow
 TASKS = random_tasks()
 properties = settings(max_examples=4, deadline=None, derandomize=True, database=None)

@@ -10,7 +10,6 @@ import dmft
 from dmft.problem._problem import assemble
 from dmft.solvers.finite._convolutional import Convolutional
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 WIDTH, OUTPUTS = 6, 4
 
 

@@ -14,6 +14,7 @@ def derived(solution):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["one_layer_relu", "one_layer_cross_entropy"])
+@pytest.mark.optimized
 def test_95_percent_intervals_cover_a_precise_answer(name):
     _, problem = reference(name)
     truth = derived(dmft.solve(*problem, dmft.Causal(samples=2**16), record=ENDS, key=1000))
@@ -46,6 +47,7 @@ def metrics(solution):
     ],
     ids=["lazy", "rich", "networks"],
 )
+@pytest.mark.optimized
 def test_every_metrics_interval_covers_a_precise_answer(solver, precise, richness):
     rng = np.random.default_rng(0)
 

@@ -9,7 +9,6 @@ from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, reference, 
 
 import dmft
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 SMALL = dict(samples=512, replicas=4)
 LONG = dmft.GradientDescent(learning_rate=0.4, steps=60)
 

@@ -86,7 +86,6 @@ def saved_and_loaded(solution, tmp_path):
     return solution
 
 
-@pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize(
     ("network", "solver", "terms"),
     [

@@ -9,7 +9,6 @@ from cases import DESCENT, ENDS, approx, random_tasks
 
 import dmft
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.slow
 SMALL = dict(samples=128, replicas=3)
 CAUSAL = dmft.Causal(**SMALL)
@@ -106,6 +105,7 @@ def case(name, *marks, **options):
         case("lazy relu flow", slow, solver=dmft.Exact(), richness=0, activation="relu", flow=True),
     ],
 )
+@pytest.mark.optimized  # so that the float32 draws round alike with and without `grad`
 def test_every_setting_matches_finite_differences(options):
     with jax.enable_x64():
         settings, function = every_setting(), lambda s: everything(s, **options)

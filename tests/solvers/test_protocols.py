@@ -264,7 +264,7 @@ def test_an_optax_optimizer_sees_the_raw_weights(optimizer, steps):
         weights, state = step(weights, state)
     found = dmft.solve(network, task, training, dmft.FiniteWidth(width=16, replicas=1), record=ENDS)
     np.testing.assert_allclose(found.outputs[-1], outputs(weights), atol=1e-4)
-    with pytest.raises(ValueError, match="cannot take an `optimizer`"):
+    with pytest.raises(ValueError, match="cannot take a bare `optimizer`"):
         dmft.solve(network, task, training)
 
 

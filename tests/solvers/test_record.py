@@ -5,7 +5,6 @@ from cases import DESCENT, random_tasks, rms
 
 import dmft
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 TASKS = random_tasks((5, 3), outputs=2)
 LAZY = dmft.MLP(richness=0)
 

@@ -6,8 +6,6 @@ from cases import DESCENT, ENDS, approx, random_tasks
 
 import dmft
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def loss(richness, solver, activation="tanh", training=DESCENT):
     network = dmft.MLP(activation=activation, richness=richness)

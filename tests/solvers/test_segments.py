@@ -14,7 +14,6 @@ from cases import DESCENT, random_tasks
 import dmft
 from dmft.solvers import _segments, _snapshot
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.slow
 RECORD = dmft.Record(per_phase=2, checkpoint=True)
 SMALL = dmft.Causal(samples=64, replicas=3)

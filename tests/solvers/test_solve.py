@@ -17,7 +17,6 @@ from cases import DESCENT, ENDS, random_tasks, rms
 import dmft
 from dmft.solvers._compiled import bounded_jit
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 SOLVER = dmft.Causal(samples=512, replicas=8)
 TASKS = random_tasks()
 

@@ -10,7 +10,6 @@ from cases import random_tasks
 
 import dmft
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 STORED = pathlib.Path(__file__).parents[1] / "stored"
 
 

@@ -10,6 +10,8 @@ import dmft
 from dmft.theories import committee
 from dmft.theories.committee._averages import activate, pairs, quadruples
 
+pytestmark = pytest.mark.optimized
+
 slow = pytest.mark.slow
 C = np.array(
     [[1, 0.3, 0.2, -0.1], [0.3, 1.5, 0.4, 0.25], [0.2, 0.4, 0.8, 0.35], [-0.1, 0.25, 0.35, 2]]

@@ -9,7 +9,8 @@ from cases import approx, rms
 import dmft
 from dmft.theories import constant_solution as theory
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = pytest.mark.optimized
+
 X, Y = map(np.asarray, theory.hierarchy())
 
 

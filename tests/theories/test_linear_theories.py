@@ -6,8 +6,6 @@ from cases import DESCENT, ENDS, approx, random_tasks
 import dmft
 from dmft.theories import similarity, small_richness
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def test_the_published_and_the_known_values():
     assert similarity.residual(similarity=0.5, richness=1) == approx(-0.29070, abs=1e-5)

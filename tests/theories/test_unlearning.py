@@ -9,6 +9,8 @@ from scipy.integrate import solve_ivp
 
 from dmft.theories import unlearning
 
+pytestmark = pytest.mark.optimized
+
 slow = pytest.mark.slow
 
 

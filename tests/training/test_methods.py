@@ -14,10 +14,7 @@ import dmft
 from dmft.methods import AGEM, DER, EWC, MAS, SI, KernelAnchor, LwF
 
 slow = pytest.mark.slow
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:Training did no better"),
-    pytest.mark.usefixtures("quick_compile"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:Training did no better")
 SMALL = dmft.Causal(samples=128, replicas=2)
 REPLAYING = [DER(None, alpha=0.7, beta=0.3), KernelAnchor(20.0)]
 

@@ -11,10 +11,7 @@ from cases import ENDS, approx, assert_agree, random_tasks, rms
 import dmft
 
 slow = pytest.mark.slow
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:Training did no better"),
-    pytest.mark.usefixtures("quick_compile"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:Training did no better")
 SMALL = dmft.Causal(samples=128, replicas=2)
 EACH = dict(
     weight_1=optax.adamw(0.05, weight_decay=0.3),

@@ -152,7 +152,6 @@ def test_a_method_gets_the_cheapest_space_that_serves(space, shapes):
 
 
 @slow
-@pytest.mark.usefixtures("quick_compile")
 def test_a_methods_strength_has_a_gradient():
     class Quadratic(L1Pull):
         def gradient(self, state, gradient, parameters, info):
