@@ -1,13 +1,13 @@
-"""Permuted MNIST at a realistic size, and how the cost grows with examples, steps and samples."""
+"""Permuted MNIST at a realistic size, and how the cost grows with examples, steps and more."""
 
 import dmft
 
-from ._harness import ENDS, Timing, isolated, once, show, timed
+from ._harness import COLUMNS, ENDS, Timing, isolated, once, run_parts, show, timed
 
 
 def measure_mnist() -> Timing:
-    mnist = dmft.data.load("mnist", normalize=True)
-    tasks = dmft.data.permuted(mnist, num_tasks=5, per_class=1000, test_per_class=200)
+    images = dmft.data.load("mnist", normalize=True)
+    tasks = dmft.data.permuted(images, num_tasks=5, per_class=1000, test_per_class=200)
     training = dmft.GradientDescent(learning_rate=2, epochs=5, batch_size=128, loss="cross_entropy")
     problem = dmft.MLP(), tasks, training, dmft.Causal(replicas=4)
     return once(lambda: dmft.analysis.average(dmft.solve(*problem, record=ENDS), "test_accuracy"))
@@ -22,12 +22,14 @@ def seconds(examples: int, steps: int, samples: int) -> Timing:
     )
 
 
-def main() -> None:
+def mnist() -> None:
     found = isolated(measure_mnist)
     row = [f"{found.warm:.0f}", f"{found.peak:,.0f}", str(found.results[0])]
     title = "5 tasks of 10,000 + 2,000 images, 4 × 2,048 samples"
     show(title, ["seconds, with compiling", "peak (MB)", "final test accuracy"], [row])
 
+
+def growth() -> None:
     base, rows = dict(examples=4000, steps=100, samples=1024), []
     first = seconds(**base)
     for name, size in base.items():
@@ -36,5 +38,19 @@ def main() -> None:
     show(f"Ten times each of {base}", ["", "before (s)", "after (s)", "ratio"], rows)
 
 
+def many_tasks(count: int) -> Timing:
+    digits = dmft.data.load("digits", normalize=True)
+    tasks = dmft.data.permuted(digits, num_tasks=count, per_class=100, test_per_class=30)
+    training = dmft.GradientDescent(learning_rate=1, steps=50, batch_size=32, loss="cross_entropy")
+    problem = dmft.MLP(), tasks, training, dmft.Causal(samples=1024, replicas=2)
+    record = dmft.Record(per_phase=1, current_task=True, probe=100)
+    return timed(lambda key: dmft.solve(*problem, record=record, key=key).test_accuracy, 3)
+
+
+def tasks() -> None:
+    rows = [[str(count), *isolated(many_tasks, count).cells] for count in (10, 100)]
+    show("Recording only the current task", ["tasks", *COLUMNS], rows)
+
+
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, mnist, growth, tasks)

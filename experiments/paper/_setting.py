@@ -4,54 +4,23 @@ Every table has an axis `draw`. A draw has its own images, permutations and init
 scatter over draws holds both the data's and the seeds'.
 """
 
-import argparse
 import functools
-import itertools
 import pathlib
 import tomllib
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pandas
 import xarray
-from rich.progress import track
 
 import dmft
 from dmft.analysis import average, feature_evolution, forgetting, learning
 
-from .._common import images, write
+from .._common import images
+from .._tables import Options, draws, sized, table
 
-Options = argparse.Namespace
 READOUTS = ("Gaussian", "zero")
 RICHNESS = (0.001, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 1.0)  # the paper's range
-
-
-def sized(options: Options, quick: Any, standard: Any, full: Any = None) -> Any:
-    return dict(quick=quick, standard=standard, full=full or standard)[options.size]
-
-
-def table(options: Options, name: str, point: Callable[..., dict], **axes: Any) -> xarray.Dataset:
-    """`point` at every combination. The quick size keeps two values of each axis."""
-    if options.quick:
-        axes = {axis: [*values][:2] for axis, values in axes.items()}
-    path, found = options.out / f"{name}.csv", {}
-    if options.reuse and path.exists():
-        found = {
-            tuple(r[axis] for axis in axes): r for r in pandas.read_csv(path).to_dict("records")
-        }
-    grid = list(itertools.product(*axes.values()))
-    for values in track([values for values in grid if values not in found], name):
-        settings = dict(zip(axes, values, strict=True))
-        found[values] = settings | point(**settings)
-        write(options, name, [found[values] for values in grid if values in found])
-    frame = pandas.read_csv(path).set_index([*axes])
-    return frame[frame.index.isin(grid)].to_xarray()
-
-
-def draws(options: Options, standard: int = 16) -> range:
-    return range(sized(options, 2, standard, 32))
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,8 +5,8 @@ import functools
 import dmft
 
 from .._common import arguments, figure, save
+from .._statistics import RESNET_LABELS, curves, report, resampled
 from ._setting import READOUTS, draws, measure, mlp, resnet, sized, table
-from ._statistics import RESNET_LABELS, curves, report, resampled
 
 options, KINDS = arguments(__doc__), ("neural-tangent", "μP")
 

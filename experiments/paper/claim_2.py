@@ -1,8 +1,8 @@
 """Are feature evolution and forgetting flat at small richness, and do they then rise together?"""
 
 from .._common import arguments, figure, save
+from .._statistics import RESNET_LABELS, curves, onset, report, resampled
 from ._setting import draws, resnet, richness_sweep, sized, table
-from ._statistics import RESNET_LABELS, curves, onset, report, resampled
 
 options, RICHNESS = arguments(__doc__), (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 

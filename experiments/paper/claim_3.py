@@ -6,6 +6,7 @@ import xarray
 import dmft
 
 from .._common import arguments, figure, save
+from .._statistics import RESNET_LABELS, curves, transfer
 from ._setting import (
     READOUTS,
     RICHNESS,
@@ -18,7 +19,6 @@ from ._setting import (
     sized,
     table,
 )
-from ._statistics import RESNET_LABELS, curves, transfer
 
 options = arguments(__doc__)
 

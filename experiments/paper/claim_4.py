@@ -1,8 +1,8 @@
 """Do more similar tasks move the transition, and γ*, to a larger richness?"""
 
 from .._common import arguments, figure, save
+from .._statistics import best, curves, onset, report, resampled
 from ._setting import READOUTS, RICHNESS, draws, measure, mlp, table
-from ._statistics import best, curves, onset, report, resampled
 
 options = arguments(__doc__)
 

@@ -1,8 +1,8 @@
 """With residual branches scaled by 1/√depth, is γ* the same at every depth?"""
 
 from .._common import arguments, figure, save
+from .._statistics import RESNET_LABELS, curves, transfer
 from ._setting import draws, resnet, resnet_richness, sized, table
-from ._statistics import RESNET_LABELS, curves, transfer
 
 options = arguments(__doc__)
 

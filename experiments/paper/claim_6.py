@@ -5,8 +5,8 @@ folder tiny-imagenet-200 beside this file.
 """
 
 from .._common import arguments, figure, save
+from .._statistics import RESNET_LABELS, curves, report, resampled
 from ._setting import draws, resnet, resnet_richness, sized, table
-from ._statistics import RESNET_LABELS, curves, report, resampled
 
 options = arguments(__doc__)
 

@@ -1,8 +1,8 @@
 """Does longer training raise feature evolution and forgetting?"""
 
 from .._common import arguments, figure, save
+from .._statistics import curves, report, resampled
 from ._setting import READOUTS, descent, draws, measure, mlp, sized, table
-from ._statistics import curves, report, resampled
 
 options = arguments(__doc__)
 

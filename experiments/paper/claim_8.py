@@ -6,8 +6,8 @@ from scipy.stats import ks_2samp
 import dmft
 
 from .._common import BLUE, ORANGE, arguments, figure, save
+from .._statistics import report, resampled
 from ._setting import READOUTS, descent, draws, mlp, permuted, sized, table
-from ._statistics import report, resampled
 
 options = arguments(__doc__)
 steps, width = sized(options, (10, 128), (500, 4096))

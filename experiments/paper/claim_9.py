@@ -6,8 +6,8 @@ import dmft
 from dmft.analysis import forgetting
 
 from .._common import arguments, figure, save
+from .._statistics import curves, report, resampled
 from ._setting import READOUTS, descent, draws, mlp, permuted, table
-from ._statistics import curves, report, resampled
 
 options = arguments(__doc__)
 

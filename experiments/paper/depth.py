@@ -3,8 +3,8 @@
 import dmft
 
 from .._common import arguments, figure, save
+from .._statistics import curves, transfer
 from ._setting import READOUTS, draws, measure, mlp, sized, table
-from ._statistics import curves, transfer
 
 options = arguments(__doc__)
 

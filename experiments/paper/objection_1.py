@@ -6,8 +6,8 @@ import numpy as np
 import dmft
 
 from .._common import arguments, figure, save
+from .._statistics import best, curves, onset, report, resampled
 from ._setting import READOUTS, descent, draws, limit, measure, mlp, permuted, sized, table
-from ._statistics import best, curves, onset, report, resampled
 
 options, RATES = arguments(__doc__), (0.0625, 0.25, 1.0, 4.0, 16.0)
 

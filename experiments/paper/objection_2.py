@@ -5,8 +5,8 @@ so that how well a task was learned cannot be the cause.
 """
 
 from .._common import arguments, figure, save
+from .._statistics import curves, report, resampled
 from ._setting import READOUTS, descent, draws, measure, mlp, sized, table
-from ._statistics import curves, report, resampled
 
 options = arguments(__doc__)
 LOSS, STEPS = sized(options, (6.0, 20), (0.1, 2000))

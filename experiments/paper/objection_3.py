@@ -3,8 +3,8 @@
 import numpy as np
 
 from .._common import GREY, arguments, figure, save
+from .._statistics import best, curves, report, resampled
 from ._setting import READOUTS, richness_sweep
-from ._statistics import best, curves, report, resampled
 
 options = arguments(__doc__)
 found = richness_sweep(options)

@@ -9,8 +9,8 @@ import dmft
 from dmft.analysis import average, forgetting
 
 from .._common import arguments, figure, images, save
+from .._statistics import report, resampled
 from ._setting import READOUTS, descent, draws, mlp, sized, table
-from ._statistics import report, resampled
 
 options = arguments(__doc__)
 

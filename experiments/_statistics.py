@@ -35,17 +35,17 @@ def resampled(values: Table) -> Table:
     return xarray.dot(values, xarray.DataArray(weights, dims=("resampling", "draw")), dim="draw")
 
 
-def _along_richness(function: Callable, values: Table) -> Table:
-    grid = np.log(values["richness"].values)
+def _along(function: Callable, values: Table, axis: str = "richness") -> Table:
+    grid = np.log(values[axis].values)
     return np.exp(
         xarray.apply_ufunc(
-            lambda y: function(grid, y), values, input_core_dims=[["richness"]], vectorize=True
+            lambda y: function(grid, y), values, input_core_dims=[[axis]], vectorize=True
         )
     )
 
 
-def best(values: Table) -> Table:
-    """γ*: the vertex of a parabola in log γ through the lowest point and its neighbours."""
+def best(values: Table, along: str = "richness") -> Table:
+    """The vertex of a parabola, on a log axis, through the lowest point and its neighbours."""
 
     def vertex(x: np.ndarray, y: np.ndarray) -> float:
         k = np.argmin(np.nan_to_num(y, nan=np.inf))
@@ -54,7 +54,7 @@ def best(values: Table) -> Table:
         left, right = np.diff(y[k - 1 : k + 2]) / np.diff(x[k - 1 : k + 2])
         return (x[k - 1] + x[k]) / 2 - left * (x[k + 1] - x[k - 1]) / 2 / (right - left)
 
-    return _along_richness(vertex, values)
+    return _along(vertex, values, along)
 
 
 def onset(values: Table) -> Table:
@@ -65,7 +65,7 @@ def onset(values: Table) -> Table:
         k = max(1, np.argmax(y > level))
         return np.interp(level, y[k - 1 : k + 1], x[k - 1 : k + 1])
 
-    return _along_richness(crossing, values)
+    return _along(crossing, values)
 
 
 def report(title: str, statistic: Table) -> None:
@@ -102,7 +102,7 @@ def curves(
         axes.plot(line[along], mean, marker=next(markers), ms=4, color=shade, label=label)
     axes.set(xscale="log", xlabel=f"{along.replace('_', ' ')} (bands: 95%)", title=title)
     axes.set_ylabel(labels[values.name])
-    if along != "richness":
+    if along != "richness" and values.sizes[along] < 7:
         axes.set_xticks(values[along], [f"{value:g}" for value in values[along].values])
         axes.minorticks_off()
     if by is not None:

@@ -1,0 +1,1 @@
+"""Adam and continual-learning methods, across widths and in the limit."""
