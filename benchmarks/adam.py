@@ -1,7 +1,8 @@
-"""Adam: the limit beside ensembles of networks, and one network beside a PyTorch script."""
+"""Adam: the limit beside ensembles, its bias at depth, and one network beside PyTorch."""
 
 import functools
 import time
+import warnings
 
 import numpy as np
 import optax
@@ -41,6 +42,28 @@ def race() -> None:
             rows.append([name, label, *cells, quartiles(costs[label] / costs["Causal"])])
     columns = ["problem", "solver", "warm (s)", "RMS error", "time at equal error, over Causal's"]
     show("One hidden layer under Adam", columns, rows)
+
+
+def bias() -> None:
+    """At depth, against the widest population less its own estimate of its bias."""
+    rows = []
+    for activation in ("tanh", "relu"):
+        problem = dmft.MLP(depth=2, activation=activation), random_tasks(5, 6), ADAM
+        with warnings.catch_warnings(action="ignore"):
+            *narrow, wide = (
+                dmft.solve(*problem, dmft.Causal(samples=n, replicas=2**15 // n), record=ENDS)
+                for n in (16, 32, 64, 128, 512)
+            )
+        for samples, one in zip((16, 32, 64, 128), narrow, strict=True):
+            gap = one.outputs - (wide.outputs - wide.width_bias)
+            noise = np.hypot(
+                one.outputs_stderr, np.hypot(wide.outputs_stderr, wide.width_bias_stderr)
+            )
+            found = gap, noise, one.width_bias, one.width_bias_stderr
+            sizes = (f"{np.sqrt(np.mean(values[1:] ** 2)):.4f}" for values in found)
+            rows.append([activation, str(samples), *sizes])
+    columns = ["activation", "samples", "bias", "its noise", "width_bias", "its noise"]
+    show("Two hidden layers under Adam: RMS over the outputs", columns, rows)
 
 
 def script(tasks: list[dmft.Task], adam: bool, seed: int) -> float:
@@ -94,4 +117,4 @@ def pytorch() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, race, pytorch)
+    run_parts(__doc__, race, bias, pytorch)
