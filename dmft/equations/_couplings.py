@@ -98,7 +98,9 @@ class Circulant(Matrix):
 
 
 def _convolve(spectrum: Array, x: Array) -> Array:
-    return jnp.fft.irfft(spectrum * jnp.fft.rfft(x), x.shape[-1])
+    result = jnp.fft.irfft(spectrum * jnp.fft.rfft(x), x.shape[-1])
+    # XLA's CPU FFT fails on the column-major layout that a later SVD or the like would give it.
+    return jax.lax.optimization_barrier(result.ravel()).reshape(result.shape)
 
 
 class SampledCoupling(Coupling):

@@ -93,3 +93,11 @@ def doubt_in_networks(
     chance = ndtr(-distance * (1 + 3 / (len(margins) - 1)) ** -0.5)
     unseen = (right.min(axis=0) == right.max(axis=0)) & (chance > 1e-4)
     return unseen * deviation * root(chance * (1 - chance))
+
+
+def within_a_jump(
+    doubts: Float[Array, "replica *time task"], sizes: tuple[int, ...]
+) -> Float[Array, "replica *time task"]:
+    """Limit a task's doubt to one example, since the networks themselves show a wider scatter."""
+    examples = root(doubts.var(axis=0, ddof=1)) * np.array(sizes)
+    return doubts / jnp.maximum(examples, 1)

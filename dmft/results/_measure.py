@@ -18,7 +18,7 @@ from ..rules._base import UpdateRule
 from ..training._model import Run
 from ..training._probe import as_recorded, recorded_rows, recorded_sizes
 from ..training._record import Record, Timeline
-from ._accuracy import doubt_in_networks, doubt_in_the_limit, judged
+from ._accuracy import doubt_in_networks, doubt_in_the_limit, judged, within_a_jump
 from ._estimate import leave_one_out
 from ._settings import Description
 from ._solution import Solution
@@ -55,8 +55,10 @@ def _scores(
     right, margins = judged(problem, outputs, mean)
     replicas, left_out = losses(outputs) | _by_task(problem, "accuracy", right), {}
     if count > 1:
-        unsure = leave_one_out(right + doubt_in_networks(margins, right))
-        left_out = _by_task(problem, "accuracy", unsure)
+        doubts = _by_task(problem, "accuracy", doubt_in_networks(margins, right))
+        for split, sizes in zip(SPLITS, problem.sizes, strict=True):
+            if (name := _named(split, "accuracy")) in doubts:
+                left_out[name] = leave_one_out(replicas[name] + within_a_jump(doubts[name], sizes))
     return {name: x.mean(axis=0) for name, x in replicas.items()}, replicas, left_out
 
 

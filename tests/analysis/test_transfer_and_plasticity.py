@@ -1,6 +1,7 @@
 """Transfer, the stability gap and plasticity, and the records that they are read from."""
 
 import numpy as np
+import optax
 import pytest
 from cases import approx, random_tasks
 
@@ -79,3 +80,18 @@ def test_the_current_task_is_the_diagonal_of_the_whole(whole, tmp_path):
         assert found == approx(expected, rel=1e-3)
     with pytest.raises(ValueError, match="needs every task's record"):
         average(current)
+
+
+@pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:.*constant solution")
+def test_a_deep_populations_effective_rank_is_that_of_its_kernel():
+    """Its SVD once pulled the FFT before it into a layout that XLA cannot run."""
+    rng = np.random.default_rng(0)
+    tasks = [dmft.Task(rng.normal(size=(12, 20)), rng.normal(size=12)) for _ in range(2)]
+    training = dmft.GradientDescent(optimizer=dmft.MuP(optax.adam(0.01)), steps=2, batch_size=4)
+    problem = dmft.MLP(depth=2), tasks, training, dmft.Causal(samples=64, replicas=2)
+    record = dmft.Record(per_phase=1, probe=6, plasticity=True)
+    found = dmft.solve(*problem, record=record).replicas.effective_rank
+    kernels = dmft.solve(*problem, record=dmft.Record(per_phase=1, probe=6, kernels=True))
+    values = np.sqrt(np.linalg.eigvalsh(kernels.replicas.feature_kernel))
+    shares = values / values.sum(axis=-1, keepdims=True)
+    np.testing.assert_allclose(found, np.exp(-np.sum(shares * np.log(shares), axis=-1)), rtol=1e-3)

@@ -75,6 +75,17 @@ def test_every_metrics_interval_covers_a_precise_answer(solver, precise, richnes
         assert reach < 5, name
 
 
+def test_on_many_examples_the_networks_own_scatter_is_their_accuracys_error_bar():
+    x = np.random.default_rng(0).normal(size=(4006, 4))
+    task = dmft.Task(x[:6], np.sign(x[:6, 0]), test=(x[6:], np.sign(x[6:, 0])))
+    solver = dmft.FiniteWidth(width=64, replicas=3)
+    solution = dmft.solve(dmft.MLP(), [task], DESCENT, solver, record=ENDS)
+    own = np.std(solution.replicas.test_accuracy[:, -1, 0], ddof=1) / 3**0.5
+    stated = dmft.analysis.average(solution, "test_accuracy").stderr
+    assert own > 1e-3
+    assert abs(stated - own) < 1 / 4000
+
+
 def test_a_limit_pools_outputs_and_real_networks_pool_losses():
     tasks = random_tasks()
 
