@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
-from ..problem._arrays import divide, root
+from ..problem._arrays import Numbers, divide, root
 from ..problem._problem import Problem
 
 Outputs = Float[Array, "*lead example output"]
@@ -70,18 +70,19 @@ def _standardized(margins: Float[Array, "replica *rest"]) -> tuple[Array, Array]
     return divide(margins - mean, spread), divide(jnp.abs(mean), spread)
 
 
-def doubt_in_the_limit(margins: Float[Array, "replica *rest"]) -> Float[Array, "replica *rest"]:
+def doubt_in_the_limit(margins: Float[Array, "replica *rest"]) -> Float[Array, "2 replica *rest"]:
     """Deviations of mean 0, whose mean's standard error is that of each example's accuracy.
 
     An example is undecided unless a one-sided test at 95% settles the sign of its margin. The
     deviations follow the margins, so they are correlated as those are, across examples and times.
+    The second part has the examples that are undecided only because the replicas are few.
     """
-    from scipy.special import stdtrit
+    from scipy.special import ndtri, stdtrit
 
     count = len(margins)
     deviation, distance = _standardized(margins)
-    undecided = distance * count**0.5 < float(stdtrit(count - 1, 0.95))
-    return undecided * deviation * (_UNDECIDED * count**0.5)
+    near, far = (distance * count**0.5 < float(z) for z in (ndtri(0.95), stdtrit(count - 1, 0.95)))
+    return jnp.stack([near, far & ~near])[:, None] * deviation * (_UNDECIDED * count**0.5)
 
 
 def doubt_in_networks(
@@ -95,9 +96,8 @@ def doubt_in_networks(
     return unseen * deviation * root(chance * (1 - chance))
 
 
-def within_a_jump(
-    doubts: Float[Array, "replica *time task"], sizes: tuple[int, ...]
+def at_most(
+    doubts: Float[Array, "replica *time task"], spread: Numbers
 ) -> Float[Array, "replica *time task"]:
-    """Limit a task's doubt to one example, since the networks themselves show a wider scatter."""
-    examples = root(doubts.var(axis=0, ddof=1)) * np.array(sizes)
-    return doubts / jnp.maximum(examples, 1)
+    """Scale down the doubts whose standard deviation over replicas exceeds `spread`."""
+    return doubts / jnp.maximum(root(doubts.var(axis=0, ddof=1)) / spread, 1)

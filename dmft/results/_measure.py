@@ -18,7 +18,7 @@ from ..rules._base import UpdateRule
 from ..training._model import Run
 from ..training._probe import as_recorded, recorded_rows, recorded_sizes
 from ..training._record import Record, Timeline
-from ._accuracy import doubt_in_networks, doubt_in_the_limit, judged, within_a_jump
+from ._accuracy import at_most, doubt_in_networks, doubt_in_the_limit, judged
 from ._estimate import leave_one_out
 from ._settings import Description
 from ._solution import Solution
@@ -43,22 +43,31 @@ def _scores(
         y, heads = (jnp.broadcast_to(part, outputs.shape) for part in (problem.y, problem.heads))
         return _by_task(problem, "loss", problem.training.loss(outputs, y, heads))
 
+    def unseen(doubts: Array, examples: float) -> dict[str, Array]:
+        """What so few replicas may have missed. Past a few examples, their own scatter shows it."""
+        found = _by_task(problem, "accuracy", doubts)
+        sizes = [sizes for sizes in problem.sizes if sum(sizes)]
+        return {
+            name: leave_one_out(at_most(found[name], examples / np.array(size)))
+            for name, size in zip(found, sizes, strict=True)
+        }
+
     count, mean = len(outputs), outputs.mean(axis=0, keepdims=True)
     if pooled and count > 1:
         right, margins = judged(problem, jnp.concatenate([outputs, mean]), mean)
-        unsure = right[-1] + leave_one_out(doubt_in_the_limit(margins[:-1]))
+        near, far = doubt_in_the_limit(margins[:-1])
+        unsure = right[-1] + leave_one_out(near)
         stacks = losses(jnp.concatenate([outputs, mean, leave_one_out(outputs)]))
         stacks |= _by_task(problem, "accuracy", jnp.concatenate([right, unsure]))
         parts = count, slice(count), slice(count + 1, None)
         values, replicas, left_out = ({n: x[part] for n, x in stacks.items()} for part in parts)
+        left_out |= {n: left_out[n] + x for n, x in unseen(far, count**0.5).items()}
         return values, replicas, left_out
     right, margins = judged(problem, outputs, mean)
     replicas, left_out = losses(outputs) | _by_task(problem, "accuracy", right), {}
     if count > 1:
-        doubts = _by_task(problem, "accuracy", doubt_in_networks(margins, right))
-        for split, sizes in zip(SPLITS, problem.sizes, strict=True):
-            if (name := _named(split, "accuracy")) in doubts:
-                left_out[name] = leave_one_out(replicas[name] + within_a_jump(doubts[name], sizes))
+        doubts = unseen(doubt_in_networks(margins, right), 1)
+        left_out = {name: leave_one_out(replicas[name]) + x for name, x in doubts.items()}
     return {name: x.mean(axis=0) for name, x in replicas.items()}, replicas, left_out
 
 

@@ -45,7 +45,7 @@ def measured(name: str, strengths: tuple[float, ...]) -> object:
 
 
 tables = {
-    "μP, in unit coordinates": measured("unit", (0.03, 0.1, 0.3, 1, 3, 10, 30, 100)),
+    "μP, in unit coordinates": measured("unit", (0.001, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)),
     "μP, on raw weights": measured("raw", tuple(10**power for power in range(8))),
     "A plain script": measured("script", (1, 3, 10, 30, 100, 300, 1000, 10000)),
 }

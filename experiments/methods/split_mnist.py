@@ -44,18 +44,17 @@ rows = []
 for solver in SOLVERS:
     folder = options.out / "studies" / f"split_mnist_{solver['width']}"
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*dense matrices")  # the table has the bias
+        warnings.filterwarnings("ignore", ".*dense matrices")  # the two widths show the bias
         found = dmft.studies.run(study | dict(solver=solver), folder)
     for number, case in enumerate(found["case"].values):
         (scenario, method), solution = case.split(": "), dmft.studies.solution(folder, number)
-        accuracy, bias = dmft.analysis.average(solution, "test_accuracy"), solution.width_bias
-        size = (
-            0 if bias is None else np.linalg.norm(bias[-1]) / np.linalg.norm(solution.outputs[-1])
-        )
+        # Each replica's own accuracy, as the published runs were scored.
+        own = 100 * np.asarray(solution.replicas.test_accuracy[:, -1]).mean(axis=1)
         rows.append(
             dict(scenario=scenario, method=method, width=solver["width"])
-            | dict(accuracy=100 * accuracy.value, stderr=100 * accuracy.stderr)
-            | dict(relative_width_bias=size, published=PUBLISHED[method][SCENARIOS.index(scenario)])
+            | dict(accuracy=own.mean(), stderr=own.std(ddof=1) / len(own) ** 0.5)
+            | dict(pooled=100 * solution.test_accuracy[-1].mean())
+            | dict(published=PUBLISHED[method][SCENARIOS.index(scenario)])
         )
 
 frame = pandas.DataFrame(rows)
@@ -64,11 +63,11 @@ made, panels = figure(3)
 for axes, (scenario, part) in zip(panels, frame.groupby("scenario", sort=False), strict=False):
     places = -np.arange(len(PUBLISHED))
     axes.plot(part.published[: len(places)], places + 0.2, "s", color=GREY, label="published")
-    for (width, own), color, shift in zip(
+    for (width, runs), color, shift in zip(
         part.groupby("width"), (BLUE, ORANGE), (0, 0.2), strict=False
     ):
-        label = "the limit" if math.isinf(width) else f"width {width:g}"
-        values, errors = (np.array([*own[name]], float) for name in ("accuracy", "stderr"))
+        label = f"Causal, {SOLVERS[-1]['samples']:,} samples" if width > 400 else "width 400"
+        values, errors = (np.array([*runs[name]], float) for name in ("accuracy", "stderr"))
         axes.errorbar(values, places - shift, xerr=errors, fmt="o", color=color, label=label)
     axes.set_yticks(places, [*PUBLISHED])
     axes.set(title=f"{scenario}-incremental", xlabel="test accuracy (%, ± standard error)")
