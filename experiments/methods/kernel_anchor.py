@@ -85,10 +85,12 @@ for axes, (row, column) in zip(panels.flat, np.ndindex(found.validation.shape[:2
         axes.errorbar(
             line.old, line.new, bar.new, bar.old, "o-", ms=3, lw=1, color=color, label=remedy
         )
-    axes.set(
+    axes.set(  # the settings that overshoot lie outside these limits
         title=f"{own.tasks.item()}, width {own.width.item():g}".replace("inf", "∞"),
         xlabel="old task's test accuracy (%, ± standard error)",
         ylabel="new task's test accuracy (%)",
+        xlim=(own.old.sel(remedy="laziness").min() - 2, own.old.max() + 2),
+        ylim=(own.new.sel(remedy="laziness").min() - 2, own.new.max() + 2),
     )
 panels[0, 0].legend(fontsize=9)
 
