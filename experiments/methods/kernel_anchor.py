@@ -92,7 +92,7 @@ for axes, (row, column) in zip(panels.flat, np.ndindex(found.validation.shape[:2
         xlim=(own.old.sel(remedy="laziness").min() - 2, own.old.max() + 2),
         ylim=(own.new.sel(remedy="laziness").min() - 2, own.new.max() + 2),
     )
-panels[0, 0].legend(fontsize=9)
+made.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
 
 chosen = mean.validation.argmax("level")
 print("The levels that validation chose:", chosen.to_series().unstack(), sep="\n")

@@ -18,7 +18,7 @@ from .._tables import sized
 
 options = arguments(__doc__)
 SCENARIOS = ("task", "domain", "class")
-# Mean test accuracy over 10 runs, from the README of GT-RIPL/Continual-Learning-Benchmark.
+# Mean test accuracy over 10 runs, from Table 2 of the paper (arXiv 1810.12488).
 PUBLISHED = {
     "SGD": (97.98, 63.20, 19.46),
     "Adam": (93.46, 55.16, 19.71),
