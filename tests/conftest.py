@@ -53,8 +53,10 @@ def _room_to_compile():
 
 @pytest.fixture(autouse=True)
 def _optimize_only_long_solves(request, monkeypatch):
-    always = request.config.option.default_compiler or request.node.get_closest_marker("optimized")
-    work_of = _segments.work_of
+    marked = request.node.get_closest_marker("optimized")
+    always, work_of = marked or request.config.option.default_compiler, _segments.work_of
+    if marked:
+        jax.clear_caches()  # they do not tell optimised programs from the others
 
     def noted(*problem):
         work = work_of(*problem)
