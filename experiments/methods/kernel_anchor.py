@@ -23,9 +23,9 @@ BUFFER = sized(options, 8, 180)
 # Each remedy's setting, from its weakest level to its strongest.
 LEVELS = {
     "kernel anchor": (0.01, 0.03, 0.1, 0.3, 1, 3),
+    "laziness": (1, 0.3, 0.1, 0.03, 0.01, 0),
     "EWC": (0.01, 0.1, 0.3, 1, 3, 30),
     "LwF": (0.1, 0.3, 1, 2, 4, 8),
-    "laziness": (1, 0.3, 0.1, 0.03, 0.01, 0),
     "replay": (0.01, 0.03, 0.1, 0.3, 1, 2),
 }
 METHODS = {
