@@ -3,17 +3,20 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow test-exhaustive lint benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/dmft demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not exhaustive"
 
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m slow
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" --default-compiler tests/solvers/test_reference.py
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not exhaustive"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not exhaustive" --default-compiler tests/solvers/test_reference.py
+
+test-exhaustive: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal -m exhaustive
 
 lint: $(READY)
 	$(BIN)/ruff check .

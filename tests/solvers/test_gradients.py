@@ -124,7 +124,10 @@ def test_every_setting_matches_finite_differences(options):
         pytest.param(dmft.Causal(rank=40, **SMALL), 2, False, marks=slow),
         pytest.param(CAUSAL, 1, True, marks=slow),
         pytest.param(
-            dmft.FixedPoint(samples=256, replicas=1, residual_tolerance=1e-11), 2, False, marks=slow
+            dmft.FixedPoint(samples=256, replicas=1, residual_tolerance=1e-11),
+            2,
+            False,
+            marks=pytest.mark.exhaustive,
         ),
     ],
 )

@@ -137,7 +137,9 @@ def deep_gradient(solver, flow):
     ("solver", "flow"),
     [
         (dmft.Causal(replicas=1), False),
-        (dmft.FixedPoint(samples=1024, replicas=1), False),
+        pytest.param(
+            dmft.FixedPoint(samples=1024, replicas=1), False, marks=pytest.mark.exhaustive
+        ),
         (dmft.Causal(replicas=1), True),
     ],
 )

@@ -52,7 +52,7 @@ def test_deep_causal(name):
     assert 0 < solution.stats["truncated"].max() <= 0.05
 
 
-@slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "replicas"), [("deep_tanh", 8), ("deep_relu", 4)])
 @pytest.mark.filterwarnings("ignore:.*smoothed relu")
 def test_deep_fixed_point(name, replicas):
