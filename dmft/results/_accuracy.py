@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
-from ..problem._arrays import Numbers, divide, root
+from ..problem._arrays import divide, root
 from ..problem._problem import Problem
 
 Outputs = Float[Array, "*lead example output"]
@@ -97,7 +97,7 @@ def doubt_in_networks(
 
 
 def at_most(
-    doubts: Float[Array, "replica *time task"], spread: Numbers
+    doubts: Float[Array, "replica *time task"], spread: Float[np.ndarray, " task"]
 ) -> Float[Array, "replica *time task"]:
     """Scale down the doubts whose standard deviation over replicas exceeds `spread`."""
     return doubts / jnp.maximum(root(doubts.var(axis=0, ddof=1)) / spread, 1)
