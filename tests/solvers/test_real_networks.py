@@ -140,7 +140,7 @@ def deep_gradient(solver, flow):
         pytest.param(
             dmft.FixedPoint(samples=1024, replicas=1), False, marks=pytest.mark.exhaustive
         ),
-        (dmft.Causal(replicas=1), True),
+        pytest.param(dmft.Causal(replicas=1), True, marks=pytest.mark.exhaustive),
     ],
 )
 def test_deep_gradients_equal_those_of_real_networks(solver, flow):
