@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 benchmark: $(READY)
-	for name in device first_answer one_layer depth adam gradients scale memory capacity; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in device first_answer one_layer depth width adam gradients scale memory capacity; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dmft needs Python 3.11 or later: run make PYTHON=path/to/python")'

@@ -3,6 +3,7 @@
 from ._capacity import Geometry, layer_capacity, manifold_capacity, simulated_capacity
 from ._compare import Comparison
 from ._coordinates import CoordinateCheck, coordinate_check
+from ._depth import infinite_depth
 from ._features import alignment, feature_change, feature_evolution
 from ._gradient import Gradient
 from ._metrics import (
@@ -33,6 +34,7 @@ __all__ = [
     "forgetting",
     "forgetting_rate",
     "forward_transfer",
+    "infinite_depth",
     "layer_capacity",
     "learning",
     "manifold_capacity",

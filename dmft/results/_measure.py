@@ -84,7 +84,7 @@ def measure(
     *,
     pooled: bool,
     exact: bool,
-    half_width_outputs: Float[Array, "replica time example output"] | None,
+    width_bias: Float[Array, "replica time example output"] | None,
 ) -> Solution:
     """Return the Solution, as yet without its notes, its settings and its checkpoint."""
     seen = dataclasses.replace(run.observations, outputs=problem.at_heads(run.observations.outputs))
@@ -104,13 +104,10 @@ def measure(
         replicas |= seen.plasticity._asdict()
     if run.two_time is not None:
         replicas["two_time"] = run.two_time
-    if half_width_outputs is not None:
-        # The bias falls as 1 / samples, so halving them adds as much again. Narrow networks may
-        # diverge where these do not: the bias is then unbounded.
-        bias = frozen(problem.at_heads(half_width_outputs) - seen.outputs)
-        replicas["width_bias"] = jnp.where(jnp.isnan(bias), jnp.inf, bias)[
-            ..., recorded.rows("train"), :
-        ]
+    if width_bias is not None:
+        bias = frozen(problem.at_heads(width_bias))[..., recorded.rows("train"), :]
+        # Narrow networks may diverge where these do not: the bias is then unbounded.
+        replicas["width_bias"] = jnp.where(jnp.isnan(bias), jnp.inf, bias)
 
     task_weights = problem.task_weights
     if record.current_task:

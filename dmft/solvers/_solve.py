@@ -31,6 +31,7 @@ from ._segments import Monitor, solve_in_segments
 from ._sharding import check_mesh
 from ._solver import Solver
 from ._stages import Settings, conclude, prepare, train_all, train_replicas, with_settings
+from ._width import warn_if_far_from_the_limit
 from .causal._solver import Causal
 
 
@@ -129,6 +130,8 @@ def solve_under(
         warnings.warn(text, stacklevel=3)
     warn_if_nothing_learned(solution)
     warn_if_weights_ran_away(solution, training)
+    if solver._pooled:
+        warn_if_far_from_the_limit(solution, is_extrapolated=solver._extrapolates)
     differenced = is_differenced(network, training)
     solution = first_order_only(solution, solver._first_order_only(network, differenced))
     return guarded(solution, solution.status.ok, _raise, solution.status) if throw else solution

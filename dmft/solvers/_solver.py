@@ -55,6 +55,14 @@ class Solver(eqx.Module):
         return getattr(self, "replicas", 1)
 
     @property
+    def _samples(self) -> int:
+        return getattr(self, "samples", 0)
+
+    @property
+    def _extrapolates(self) -> bool:
+        return getattr(self, "extrapolate", False)
+
+    @property
     def _equations(self) -> SaddlePoint:
         return getattr(self, "equations", SaddlePoint())
 
@@ -74,7 +82,7 @@ class Solver(eqx.Module):
         """Do what needs all the replicas' runs at once."""
         return run
 
-    def _half_width(self, problem: Problem) -> "Solver | None":
+    def _narrower(self, problem: Problem) -> "Solver | None":
         """Return the solver whose answer shows this one's bias from finite width, if it has one."""
         return None
 

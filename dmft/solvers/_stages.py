@@ -24,8 +24,9 @@ from ..training._record import Record, Timeline
 from ..training._state import TrainState
 from ._capabilities import in_cheapest_space
 from ._checkpoint import Checkpoint, Origin, make_checkpoint
-from ._sharding import over_replicas
+from ._sharding import Tree, over_replicas
 from ._solver import Solver
+from ._width import TwoWidths, with_advice_on_narrow_runs
 
 Settings = tuple[Network, tuple[Task, ...], Training, Solver, Checkpoint | None]
 Train = Callable[[Solver, Problem, Origin, Record, Timeline], Run]
@@ -61,12 +62,17 @@ def train_all(
     record: Record,
     timeline: Timeline,
 ) -> tuple[Run, Run | None]:
-    """Return the replicas' runs, and those at half the width where the solver has a bias."""
-    run, half = train(solver, problem, origin, record, timeline), solver._half_width(problem)
-    if half is None:
+    """Return the replicas' runs, and narrower ones where the solver reads its bias from them."""
+    run, narrower = train(solver, problem, origin, record, timeline), solver._narrower(problem)
+    if narrower is None:
         return run, None
     bare = Record(probe=record.probe, current_task=record.current_task)
-    return run, train(frozen(half), frozen(problem), frozen(origin), bare, timeline)
+    return run, train(*_for_narrow_run(solver, (narrower, problem, origin)), bare, timeline)
+
+
+def _for_narrow_run(solver: Solver, tree: Tree) -> Tree:
+    """A narrow run is differentiated only where it is part of the answer."""
+    return tree if solver._extrapolates else frozen(tree)
 
 
 def conclude(
@@ -77,18 +83,24 @@ def conclude(
     record: Record,
     timeline: Timeline,
 ) -> Solution:
-    (_, tasks, _, solver, _), (run, half) = settings, runs
-    half = None if half is None else solver._joined(half, frozen(problem), timeline)
+    (_, tasks, _, solver, _), (run, narrow) = settings, runs
+    joined, bias = solver._joined(run, problem, timeline), None
+    if narrow is not None and (narrower := solver._narrower(problem)) is not None:
+        narrow = solver._joined(narrow, _for_narrow_run(solver, problem), timeline)
+        both = TwoWidths((solver._samples, narrower._samples), joined, narrow)
+        joined, bias = (both.unbiased(), None) if solver._extrapolates else (joined, both.bias())
     solution = measure(
-        solver._joined(run, problem, timeline),
+        joined,
         problem,
         record,
         timeline,
         tuple(task.name or f"task {number}" for number, task in enumerate(tasks)),
         pooled=solver._pooled,
         exact=solver._exact,
-        half_width_outputs=None if half is None else half.observations.outputs,
+        width_bias=bias,
     )
+    if solver._extrapolates:
+        solution = dataclasses.replace(solution, status=with_advice_on_narrow_runs(solution.status))
     checkpoint = (
         make_checkpoint(problem, tasks[0], origin, run.state) if record.checkpoint else None
     )

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from ...equations._saddle_point import SaddlePoint
-from ...problem._arrays import as_int
+from ...problem._arrays import as_int, flag
 from ...problem._problem import Problem
 from ...problem._spaces import Space
 from ...problem._training import GradientDescent, above_zero
@@ -25,6 +25,9 @@ from ..limit._population import Population
 from ..limit._resume import earlier_rank, was_dense
 from ..limit._solver import DEFAULT_REPLICAS, DEFAULT_SAMPLES, SamplingSolver
 
+# A narrower run adds less noise to the extrapolation, and more bias of second order.
+_WIDTH_RATIO = 4
+
 
 class Causal(SamplingSolver):
     """The infinite-width limit in one pass: the equations look only backwards in time, so solving
@@ -35,6 +38,8 @@ class Causal(SamplingSolver):
         replicas: independent populations, whose scatter gives the error bars.
         tolerance: grow both until the outputs' standard error, and their estimated bias, are under
             this in RMS at every record. `stats` then has that `error` and `bias`.
+        extrapolate: remove the outputs' bias of order 1 / `samples`, by training every replica
+            with a quarter of the samples too. It widens the error bars by about half.
         rank: at depth, room for so many directions in each layer's learned weights. By default
             it is guessed from the problem's size, and outside `jit` and `vmap` it grows as
             needed. From half of `samples` on, the learned weights are dense matrices.
@@ -45,6 +50,7 @@ class Causal(SamplingSolver):
     samples: int = eqx.field(static=True)
     replicas: int = eqx.field(static=True)
     tolerance: float | None = eqx.field(static=True)
+    extrapolate: bool = eqx.field(static=True)
     rank: int | None = eqx.field(static=True)
     rank_tolerance: float = eqx.field(static=True)
     equations: SaddlePoint
@@ -55,6 +61,7 @@ class Causal(SamplingSolver):
         samples: int = DEFAULT_SAMPLES,
         replicas: int = DEFAULT_REPLICAS,
         tolerance: float | None = None,
+        extrapolate: bool = False,
         rank: int | None = None,
         rank_tolerance: float = 0.05,
         equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
@@ -62,6 +69,11 @@ class Causal(SamplingSolver):
         self.samples = as_int(samples, "samples")
         self.replicas = as_int(replicas, "replicas")
         self.tolerance = as_sampling_tolerance(tolerance, self.replicas)
+        self.extrapolate = flag(extrapolate, "extrapolate")
+        # `tolerance` solves again with a quarter of the samples.
+        fewest = _WIDTH_RATIO * (4 if self.tolerance else 1)
+        if self.extrapolate and self.samples < fewest:
+            raise ValueError(f"`extrapolate` needs at least {fewest} `samples`, not {samples}")
         self.rank = None if rank is None else as_int(rank, "rank")
         self.rank_tolerance = above_zero(rank_tolerance, "rank_tolerance")
         self.equations = as_equations(equations)
@@ -79,14 +91,19 @@ class Causal(SamplingSolver):
 
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
         notes = super()._check(problem, record)
-        if self._dense(problem):
+        if self.extrapolate and (record.checkpoint or problem.start is not None):
+            raise ValueError(
+                "A checkpoint holds populations of one size, so `extrapolate=True` cannot be used "
+                "with `Record(checkpoint=True)` or `start`: train all the tasks in one solve"
+            )
+        if self._dense(problem) and not self.extrapolate:
             why = f"The learned weights need a rank too near the {self.samples:,} samples"
             if problem.space == Space.EXPLICIT:
                 why = "The optimiser, a method or a new `velocity` acts on single weights"
             notes += (
                 f"{why}, so Causal keeps them as dense matrices: it is an ensemble of networks of "
                 "that width, with a bias that more `samples` lower."
-                + " `Solution.width_bias` estimates it."
+                + " `Solution.width_bias` estimates it, and `Causal(extrapolate=True)` removes it."
                 * (problem.start is None),
             )
         return notes
@@ -109,7 +126,10 @@ class Causal(SamplingSolver):
     def _step_cost(self, problem: Problem, record: Record) -> float:
         return population_cost(problem, self.samples, self._capacity(problem) or self.samples)
 
-    def _half_width(self, problem: Problem) -> "Causal | None":
+    def _narrower(self, problem: Problem) -> "Causal | None":
+        if self.extrapolate:
+            samples = self.samples // _WIDTH_RATIO
+            return dataclasses.replace(self, samples=samples, extrapolate=False)
         if not self._dense(problem) or self.samples < 2 or problem.start is not None:
             return None
         return dataclasses.replace(self, samples=self.samples // 2, rank=self.samples)

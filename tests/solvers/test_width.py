@@ -1,0 +1,95 @@
+"""The bias of a finite number of samples is removed, or the user is told."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from cases import DESCENT, ENDS, random_tasks, reference, reference_error, rms
+
+import dmft
+
+LINEAR = dmft.MLP(depth=2, activation="linear")
+FAR = "replicas differ by"
+
+
+def solve(network, tasks, training, solver, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f".*(dense matrices|{FAR})")
+        return dmft.solve(network, tasks, training, solver, record=ENDS, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_extrapolation_removes_the_bias_that_many_replicas_show():
+    problem = LINEAR, random_tasks((12, 12), 16), dmft.GradientDescent(learning_rate=0.2, steps=15)
+    exact, size = solve(*problem, dmft.Exact()), dict(samples=64, replicas=2048)
+    plain = solve(*problem, dmft.Causal(**size))
+    assert rms(plain.outputs, exact.outputs) > 4 * rms(plain.outputs_stderr)
+    found = solve(*problem, dmft.Causal(**size, extrapolate=True))
+    assert rms(found.outputs, exact.outputs) < 2 * rms(found.outputs_stderr)
+    assert rms(found.outputs_stderr) < 2 * rms(plain.outputs_stderr)
+    assert rms(found.loss, exact.loss) < 0.4 * rms(plain.loss, exact.loss)
+    assert found.width_bias is None
+    assert not found.notes
+
+
+@pytest.mark.slow
+def test_extrapolation_under_adam_meets_the_reference():
+    case, problem = reference("adam_two_layers")
+    found = solve(*problem, dmft.Causal(samples=128, replicas=128, extrapolate=True))
+    assert reference_error(case, found) < case["tolerance_rms"]
+
+
+@pytest.mark.slow
+def test_the_gradient_is_that_of_the_extrapolated_value():
+    def loss(richness):
+        network = dmft.MLP(depth=2, activation="tanh", richness=richness)
+        solver = dmft.Causal(samples=16, replicas=2, extrapolate=True)
+        return solve(network, random_tasks(), DESCENT, solver).loss_matrix[-1, 0]
+
+    difference = (loss(1.01) - loss(0.99)) / 0.02
+    assert float(jax.grad(loss)(1.0)) == pytest.approx(float(difference), rel=0.01)
+
+
+@pytest.mark.slow
+def test_oscillating_training_is_pointed_out_and_calm_training_is_not():
+    """Its error is far outside its error bar, and `width_bias` does not show it."""
+    network, tasks = dmft.MLP(depth=3, activation="linear"), random_tasks((60, 60), 80)
+
+    def warned(learning_rate):
+        training = dmft.GradientDescent(learning_rate=learning_rate, steps=40)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            dmft.solve(network, tasks, training, dmft.Causal(samples=512), record=ENDS)
+        return any(FAR in str(warning.message) for warning in caught)
+
+    assert warned(0.8)
+    assert not warned(0.3)
+
+
+def test_a_population_too_small_to_trust_is_pointed_out():
+    with pytest.warns(UserWarning, match=FAR):
+        dmft.solve(dmft.MLP(), random_tasks(), DESCENT, dmft.Causal(samples=8), record=ENDS)
+
+
+def test_a_narrow_run_that_diverges_fails_the_extrapolation():
+    def status(learning_rate, extrapolate):
+        training = dmft.GradientDescent(learning_rate=learning_rate, steps=40)
+        solver = dmft.Causal(samples=32, replicas=64, extrapolate=extrapolate)
+        return solve(dmft.MLP(richness=0), random_tasks(), training, solver, throw=False).status
+
+    pairs = [(status(rate, False), status(rate, True)) for rate in np.geomspace(0.2, 8, 16)]
+    assert {(bool(plain), bool(found)) for plain, found in pairs} == {
+        (True, True),
+        (True, False),
+        (False, False),
+    }
+    assert all("a quarter of that size" in found.message for _, found in pairs if not found)
+
+
+def test_what_cannot_be_extrapolated_is_refused():
+    with pytest.raises(ValueError, match="at least 4 `samples`"):
+        dmft.Causal(samples=3, extrapolate=True)
+    solver, keep = dmft.Causal(extrapolate=True), dmft.Record(checkpoint=True)
+    with pytest.raises(ValueError, match="train all the tasks in one solve"):
+        dmft.solve(LINEAR, random_tasks(), DESCENT, solver, record=keep)
