@@ -16,7 +16,7 @@ def need_kernels(solution: Solution, what: str, *, tangent: bool = False) -> Non
     if solution.feature_kernel is None:
         raise ValueError(f"{what} needs kernels: solve with `record=dmft.Record(kernels=True)`")
     if tangent and solution.ntk is None:
-        raise ValueError(f"{what} needs the NTK, and convolutional networks record only Φ")
+        raise ValueError(f"{what} needs the NTK, and with convolutions only Exact records it")
 
 
 def _direction(kernel: Kernel) -> Kernel:

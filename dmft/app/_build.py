@@ -25,6 +25,7 @@ from ..problem._tasks import Task
 from ..problem._training import GradientDescent, GradientFlow, Training, phase_rates
 from ..rules._mup import MuP
 from ..solvers._solver import Solver
+from ..solvers.causal._solver import Causal, default_samples
 from ..solvers.finite._solver import FiniteWidth
 from ..training._record import Record
 from ._schema import (
@@ -81,7 +82,8 @@ class Builder:
             training = self._training(settings["training"] | given, tasks)
         with _inside("solver"):
             options = dict(settings["solver"])
-            seed, solver = as_int(options.pop("seed", 0), "seed", minimum=0), self._solver(options)
+            seed = as_int(options.pop("seed", 0), "seed", minimum=0)
+            solver = self._solver(options, network)
         with _inside("record"):
             return Job(network, tasks, training, solver, Record(**settings["record"]), seed)
 
@@ -223,7 +225,7 @@ class Builder:
         self._refuse_idle(options, "training", set(), f"in {kind.__name__}")
         return training
 
-    def _solver(self, options: dict[str, Any]) -> Solver:
+    def _solver(self, options: dict[str, Any], network: Network) -> Solver:
         method, width = options.pop("method", "causal"), options.pop("width", math.inf)
         if method not in METHODS:
             raise unknown_name("method", method, METHODS, "; a finite `width` trains real networks")
@@ -231,6 +233,8 @@ class Builder:
             kind = METHODS[method]
         else:
             kind, options["width"] = FiniteWidth, width
+        if kind is Causal:
+            options.setdefault("samples", default_samples(network))
         solver = kind(**_take(options, arguments(kind)))
         self._refuse_idle(options, "solver", {"method", "width"}, f"in {kind.__name__}")
         return solver

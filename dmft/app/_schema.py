@@ -70,7 +70,7 @@ COUNTS = {
     for section, keys in {
         "data": "num_tasks per_class test_per_class seed size examples test_examples dimension "
         "hidden classes pad",
-        "network": "depth width",
+        "network": "depth width kernel_size stride",
         "method": "buffer",
         "training": "steps epochs batch_size seed max_steps rounds replay_buffer",
         "solver": "width base_width samples replicas rank window max_iterations seed",

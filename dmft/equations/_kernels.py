@@ -25,6 +25,15 @@ def input_kernel(
     return contract("id,jd->ij", left, right) / left.shape[-1]
 
 
+def first_covariance(network: Network, inputs: Array) -> Array:
+    """Return the covariance of the first layer's h, given the inputs' kernel."""
+    weight, bias = (
+        network.weight_scale * network.weight_init,
+        network.bias_scale * network.bias_init,
+    )
+    return weight**2 * inputs + bias**2
+
+
 def tangent_kernel(
     network: Network,
     inputs: Array,

@@ -10,10 +10,13 @@ from jaxtyping import Array, Float, PyTree
 
 from ..problem._arrays import Numbers, frozen, real
 from ..problem._checks import as_tasks
-from ..problem._networks import MLP, Network, fully_connected, hidden_scales
+from ..problem._convolutions import Images
+from ..problem._layout import channels_first
+from ..problem._networks import CNN, MLP, ConvNet, Network, fully_connected, hidden_scales
 from ..problem._tasks import Task
+from ._convolutional import NOT_GAUSSIAN, image_kernels, is_gaussian
 from ._gaussian import Moments, moments
-from ._kernels import Kernels, input_kernel, tangent_kernel
+from ._kernels import Kernels, first_covariance, input_kernel, tangent_kernel
 
 _UNROLLED = 3  # so few layers fuse better without a loop
 
@@ -24,7 +27,7 @@ class LazyKernels(NamedTuple):
 
 
 def lazy_kernels(
-    network: MLP,
+    network: MLP | CNN,
     x: Numbers | Task | Sequence[Task],
     other: Numbers | Task | Sequence[Task] | None = None,
 ) -> LazyKernels:
@@ -34,29 +37,44 @@ def lazy_kernels(
     Neither depends on the richness.
 
     Args:
-        network: the network.
+        network: an `MLP`, or a `CNN` without batch norm or max-pooling.
         x: inputs [example, ...], or a Task or a list of them for their training examples.
         other: the inputs of the columns, in the same forms. By default `x`.
 
     Returns:
         The pair (`nngp`, `ntk`), each [row, column].
     """
-    fully_connected(network, "`lazy_kernels`")
-    left = _rows(x, "x")
-    right = left if other is None else _rows(other, "other")
-    if left.shape[1] != right.shape[1]:
-        raise ValueError(f"`x` has {left.shape[1]} inputs but `other` has {right.shape[1]}")
+    convolutional = isinstance(network, ConvNet)
+    if not isinstance(network, ConvNet):
+        fully_connected(network, "`lazy_kernels`")
+    elif not is_gaussian(network):
+        raise ValueError(NOT_GAUSSIAN)
+    left = _examples(x, "x", convolutional)
+    right = left if other is None else _examples(other, "other", convolutional)
+    if left.shape[1:] != right.shape[1:]:
+        sizes = [" × ".join(map(str, side.shape[1:])) for side in (left, right)]
+        raise ValueError(f"`x` has {sizes[0]} inputs but `other` has {sizes[1]}")
+    if isinstance(network, ConvNet):
+        return LazyKernels(*eqx.filter_jit(image_kernels)(network, left, right)[1:])
     kernels = eqx.filter_jit(initial_kernels)(network, left, right)
     return LazyKernels(kernels.feature[-1], kernels.ntk)
 
 
-def _rows(x: Any, name: str) -> Float[Array, "example input"]:
+def _examples(
+    x: Any, name: str, as_images: bool, channel_axis: int | None = None
+) -> Float[Array, "example input"] | Images:
     if isinstance(x, Task) or (isinstance(x, Sequence) and any(isinstance(t, Task) for t in x)):
-        return jnp.concatenate([_rows(task.x, name) for task in as_tasks(x)])
+        tasks = as_tasks(x)
+        return jnp.concatenate([_examples(t.x, name, as_images, t.channel_axis) for t in tasks])
     array = real(x, name)
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"`{name}` must be [example, ...] and not empty, not shape {array.shape}")
-    return array.reshape(len(array), -1)
+    if not as_images:
+        return array.reshape(len(array), -1)
+    if array.ndim not in (3, 4):
+        raise ValueError(f"Convolutions need images, but `{name}` has shape {array.shape}")
+    array = jnp.moveaxis(array, 1, -1) if channels_first(array.shape[1:], channel_axis) else array
+    return array.reshape(*array.shape[:3], -1)
 
 
 def initial_kernels(
@@ -84,7 +102,7 @@ def _over_layers(
 
 def initial_variances(network: Network, square: Array) -> Float[Array, "layer *example"]:
     """Return each layer's variance of h, for inputs of mean square `square`."""
-    first = _first_covariance(network, square)
+    first = first_covariance(network, square)
     return _over_layers(network, lambda v: (_next_variance(network, v), v), first)
 
 
@@ -93,14 +111,6 @@ def typical_field(network: Network, x: Array) -> Array:
     variances = initial_variances(frozen(network), jnp.mean(frozen(x) ** 2))
     size = jnp.exp(jnp.mean(jnp.log(variances)) / 2)
     return jnp.where(size > 0, size, 1)
-
-
-def _first_covariance(network: Network, inputs: Array) -> Array:
-    weight, bias = (
-        network.weight_scale * network.weight_init,
-        network.bias_scale * network.bias_init,
-    )
-    return weight**2 * inputs + bias**2
 
 
 def _next_covariance(network: Network, covariance: Array, feature: Array) -> Array:
@@ -123,7 +133,7 @@ def _propagate(network: Network, left: Array, right: Array, inputs: Array) -> Ke
         a, b = (_next_variance(network, v) for v in (a, b))
         return (a, b, _next_covariance(network, covariance, values)), (values, slopes)
 
-    first = tuple(_first_covariance(network, square) for square in (left, right, inputs))
+    first = tuple(first_covariance(network, square) for square in (left, right, inputs))
     feature, slopes = _over_layers(network, layer, first)
     gain = (hidden_scales(network)[0] * network.weight_init) ** 2
     factors = (gain * slopes + network.skip).at[-1].set(network.readout_init**2 * slopes[-1])

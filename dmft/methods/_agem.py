@@ -30,5 +30,6 @@ class AGEM(Method):
     def gradient(self, state: None, gradient: Arrays, parameters: Arrays, info: StepInfo) -> Arrays:
         network, batch = info.network, info.network.batch
         old = network.gradient(lambda outputs, _: jnp.sum(batch.kept * batch.losses(outputs)))
-        conflict = jnp.minimum(0, network.inner(gradient, old))
+        overlap = network.inner(gradient, old)
+        conflict = jnp.where(overlap >= 0, 0, overlap)
         return optax.tree.add_scale(gradient, -divide(conflict, network.inner(old, old)), old)

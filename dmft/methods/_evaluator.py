@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -22,6 +22,13 @@ Objective = Callable[[Outputs, Field], Scalar]
 Carry = TypeVar("Carry")
 
 _BLOCK = 512
+
+
+class Cases(NamedTuple):
+    """For each example, one or more derivatives in its outputs, and the weight of each."""
+
+    signals: Float[Array, "case example output"]
+    weights: Float[Array, "case example"]
 
 
 class Passes(eqx.Module):
@@ -43,6 +50,26 @@ class Passes(eqx.Module):
     @abc.abstractmethod
     def backward(self, parameters: PyTree, signal: Outputs) -> list[Field]:
         """Return each hidden layer's Σ_c g_c × signal_c."""
+
+    def per_example(
+        self, parameters: PyTree, units: UnitCoordinates, cases: Cases, power: int
+    ) -> Arrays:
+        """A dense layer's gradient on one example is an outer product, as is any power of it."""
+        (signals, weights), network = cases, units.network
+        above = jax.vmap(lambda signal: self.backward(parameters, signal))(signals)
+        features = self.features(parameters)
+        x, (weight, bias) = self.inputs(), hidden_scales(network)
+        weight, ones = weight * units.width**-0.5, jnp.ones(len(x))
+        factors = {"weight_1": (x[:, :-1], above[0]), "bias_1": (x[:, -1], above[0])}
+        for number, (below, g) in enumerate(zip(features, above[1:], strict=False), 2):
+            factors |= {f"weight_{number}": (weight * below, g), f"bias_{number}": (bias * ones, g)}
+        factors["readout"] = features[-1], signals
+        factors["output_bias"] = network.output_bias_scale * ones, signals
+        found = {}
+        for name, (below, g) in factors.items():
+            summed = jnp.sum(weights[..., None] * jnp.abs(units.factor(name) * g) ** power, axis=0)
+            found[name] = contract("i...,is->...s", jnp.abs(below) ** power, summed)
+        return found
 
 
 class Evaluator(eqx.Module):
@@ -99,23 +126,8 @@ class Evaluator(eqx.Module):
 
         ĝ is the gradient of a function of that example's outputs, whose derivative is in `slopes`.
         """
-        passes, units, network = self._passes, self._units, self._units.network
-        signals = self.batch._at_heads(slopes)
-        above = jax.vmap(lambda signal: passes.backward(self._parameters, signal))(signals)
-        features = passes.features(self._parameters)
-        x, (weight, bias) = passes.inputs(), hidden_scales(network)
-        weight, ones = weight * units.width**-0.5, jnp.ones(len(x))
-        # One example's gradient is an outer product, and so is any power of it.
-        factors = {"weight_1": (x[:, :-1], above[0]), "bias_1": (x[:, -1], above[0])}
-        for number, (below, g) in enumerate(zip(features, above[1:], strict=False), 2):
-            factors |= {f"weight_{number}": (weight * below, g), f"bias_{number}": (bias * ones, g)}
-        factors["readout"] = features[-1], signals
-        factors["output_bias"] = network.output_bias_scale * ones, signals
-        found = {}
-        for name, (below, g) in factors.items():
-            summed = jnp.sum(weights[..., None] * jnp.abs(units.factor(name) * g) ** power, axis=0)
-            found[name] = contract("i...,is->...s", jnp.abs(below) ** power, summed)
-        return found
+        cases = Cases(self.batch._at_heads(slopes), weights)
+        return self._passes.per_example(self._parameters, self._units, cases, power)
 
     def fold(self, function: Callable[[Carry, "Evaluator"], Carry], initial: Carry) -> Carry:
         """Apply `function(carry, evaluator)` to a block at a time, to bound the memory."""
@@ -129,5 +141,6 @@ class Evaluator(eqx.Module):
             batch = self.batch._part(jnp.minimum(places, count - 1), places < count)
             return function(carry, dataclasses.replace(self, batch=batch)), None
 
-        places = jnp.arange(blocks * -(-count // blocks)).reshape(blocks, -1)
+        # Blocks interleave, so that batch norm sees all classes in each, however they are sorted.
+        places = jnp.arange(blocks * -(-count // blocks)).reshape(-1, blocks).T
         return jax.lax.scan(block, initial, places)[0]

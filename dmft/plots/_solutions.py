@@ -117,8 +117,10 @@ def kernels(solution: Solution, *, layer: int = -1, title: str = "") -> Figure:
     _need(solution.feature_kernel, "Kernels", "kernels=True")
     moments, own = _moments(solution), solution.replicas
     found = {"Φ": own.feature_kernel[:, :, layer]}
+    if own.gradient_kernel is not None:
+        found["G"] = own.gradient_kernel[:, :, layer]
     if own.ntk is not None:
-        found |= {"G": own.gradient_kernel[:, :, layer], "NTK": own.ntk}
+        found["NTK"] = own.ntk
     figure, grid = panels(len(found), len(moments), title, (3.1, 2.7))
     for row, (name, stack) in zip(grid, found.items(), strict=True):
         stack = np.asarray(stack)[:, list(moments)]

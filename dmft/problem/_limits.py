@@ -15,6 +15,7 @@ LIMITS = {
     "rounds": 10**4,
     "depth": 256,
     "depths": 256,
+    "kernel_size": 63,
 }
 MOST_PHASES = 10**4
 MOST_RECORDS = 10**6

@@ -1,12 +1,14 @@
 """Architectures and their scales. Width belongs to the solver."""
 
+import abc
 from typing import Any, ClassVar
 
 import equinox as eqx
 from jaxtyping import Array, ArrayLike
 
 from ._activations import Activation, Elementwise, as_activation
-from ._arrays import Scalar, as_int, flag, scalar
+from ._arrays import Scalar, as_int, flag, scalar, unknown_name
+from ._convolutions import POOLINGS, Convolution
 from ._layers import Dense, Layer, Residual, check_layer
 
 _SCALES = dict(
@@ -51,6 +53,15 @@ class Network(eqx.Module):
     def layers(self) -> int:
         """The number of hidden layers."""
         return self.depth
+
+    @property
+    def _is_max_pooled(self) -> bool:
+        return getattr(self, "pooling", None) == "max"
+
+    @property
+    def _is_kinked(self) -> bool:
+        """Whether a neuron's velocity can jump."""
+        return self.activation.kinked or self._is_max_pooled
 
     @property
     def _own_layer(self) -> Layer | None:
@@ -138,22 +149,62 @@ class MLP(ScaledNetwork):
 
 
 class ConvNet(ScaledNetwork):
-    """Images in, the width as the number of channels, and a mean over positions at the end."""
+    """Images in, and the width as the number of channels."""
 
     batch_norm: bool = eqx.field(static=True)
+    layer_norm: bool = eqx.field(static=True)
+    pooling: str = eqx.field(static=True)
+    flatten: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        depth: int,
+        activation: str | Elementwise,
+        scales: dict[str, Any],
+        *,
+        batch_norm: bool | None,
+        layer_norm: bool,
+        pooling: str,
+        flatten: bool,
+    ):
+        ScaledNetwork.__init__(self, depth, activation, scales)
+        self.layer_norm, self.flatten = flag(layer_norm, "layer_norm"), flag(flatten, "flatten")
+        self.batch_norm = not layer_norm if batch_norm is None else flag(batch_norm, "batch_norm")
+        if self.batch_norm and self.layer_norm:
+            raise ValueError("Give a network either `batch_norm` or `layer_norm`, and not both")
+        if pooling not in POOLINGS:
+            raise unknown_name("`pooling`", pooling, POOLINGS)
+        self.pooling = pooling
+
+    @property
+    @abc.abstractmethod
+    def _convolutions(self) -> list[Convolution]:
+        """Each hidden layer's geometry."""
 
 
 class CNN(ConvNet):
-    """`depth` layers of 3 × 3 convolution, batch norm, activation and 2 × 2 max-pooling.
+    """`depth` layers of convolution, normalisation, activation and pooling; then a linear readout.
 
-    Only `FiniteWidth` trains it. Its outputs and learning rates scale as an `MLP`'s do.
+    Its width is the number of channels. Its outputs and learning rates scale as an `MLP`'s do.
 
     Args:
-        batch_norm: with a learned gain and shift. It uses the batch in training. At a record it
+        depth: the number of convolutions.
+        activation: as for `MLP`.
+        kernel_size: the filters' side, an odd number. Images are padded with zeros by half of it.
+        stride: the distance between the positions at which a filter is applied.
+        batch_norm: normalise each channel over examples and positions, with a learned gain and
+            shift. It is on unless `layer_norm` is. It uses the batch in training. At a record it
             uses the last 256 examples that were trained on, under the present weights.
+        layer_norm: normalise each example over channels and positions, with a learned gain and
+            shift for each channel.
+        pooling: "max" or "average", over 2 × 2 windows, or "none".
+        flatten: give each of the P last positions its own readout weights, scaled by 1/√P. By
+            default the readout sees the mean over positions.
         scales: `richness` and the other scales of `MLP`.
     """
 
+    kernel_size: int = eqx.field(static=True)
+    stride: int = eqx.field(static=True)
     skip: ClassVar[bool] = False  # type: ignore[misc]
 
     def __init__(
@@ -161,24 +212,46 @@ class CNN(ConvNet):
         *,
         depth: int = 3,
         activation: str | Elementwise = "relu",
-        batch_norm: bool = True,
+        kernel_size: int = 3,
+        stride: int = 1,
+        batch_norm: bool | None = None,
+        layer_norm: bool = False,
+        pooling: str = "max",
+        flatten: bool = False,
         **scales: ArrayLike,
     ):
-        ScaledNetwork.__init__(self, depth, activation, scales)
-        self.batch_norm = flag(batch_norm, "batch_norm")
+        ConvNet.__init__(
+            self,
+            depth,
+            activation,
+            scales,
+            batch_norm=batch_norm,
+            layer_norm=layer_norm,
+            pooling=pooling,
+            flatten=flatten,
+        )
+        self.kernel_size, self.stride = as_int(kernel_size, "kernel_size"), as_int(stride, "stride")
+        if self.kernel_size % 2 == 0:
+            raise ValueError(
+                f"`kernel_size` must be odd, so that it has a centre: not {kernel_size}"
+            )
+
+    @property
+    def _convolutions(self) -> list[Convolution]:
+        return [Convolution(self.kernel_size, self.stride, self.pooling)] * self.depth
 
 
 class ResNet(ConvNet):
-    """A 7 × 7 convolution of stride 2, batch norm, activation and 2 × 2 max-pooling; then three
-    stages of `depth` / 3 blocks, each stage beginning with stride 2:
+    """A 7 × 7 convolution of stride 2, normalisation, activation and pooling; then three stages of
+    `depth` / 3 blocks, each stage beginning with stride 2:
 
         x ← φ(x + β norm(3 × 3 convolution of x))
 
-    Only `FiniteWidth` trains it. It has `depth` + 1 hidden layers.
+    It has `depth` + 1 hidden layers.
 
     Args:
         scale_branches: whether β is 1/√depth, which gives a limit in depth, or 1.
-        batch_norm, scales: as for `CNN`.
+        activation, batch_norm, layer_norm, pooling, flatten, scales: as for `CNN`.
     """
 
     scale_branches: bool = eqx.field(static=True)
@@ -189,26 +262,41 @@ class ResNet(ConvNet):
         *,
         depth: int = 6,
         activation: str | Elementwise = "relu",
-        batch_norm: bool = True,
+        batch_norm: bool | None = None,
+        layer_norm: bool = False,
+        pooling: str = "max",
+        flatten: bool = False,
         scale_branches: bool = False,
         **scales: ArrayLike,
     ):
-        ScaledNetwork.__init__(self, depth, activation, scales)
+        ConvNet.__init__(
+            self,
+            depth,
+            activation,
+            scales,
+            batch_norm=batch_norm,
+            layer_norm=layer_norm,
+            pooling=pooling,
+            flatten=flatten,
+        )
         if self.depth % 3:
             raise ValueError(f"A ResNet has 3 equal stages, so `depth` cannot be {depth}")
-        self.batch_norm = flag(batch_norm, "batch_norm")
         self.scale_branches = flag(scale_branches, "scale_branches")
 
     @property
     def layers(self) -> int:
         return self.depth + 1
 
+    @property
+    def _convolutions(self) -> list[Convolution]:
+        stage = [Convolution(3, 2)] + [Convolution(3, 1)] * (self.depth // 3 - 1)
+        return [Convolution(7, 2, self.pooling), *stage * 3]
+
 
 def fully_connected(network: Network, what: str) -> None:
     if isinstance(network, ConvNet):
         raise ValueError(
-            f"{what} covers fully connected networks only: use dmft.MLP, or train this "
-            f"{type(network).__name__} with dmft.FiniteWidth"
+            f"{what} covers fully connected networks only, and not a {type(network).__name__}"
         )
     if not isinstance(network, MLP):
         raise ValueError(f"{what} covers dmft.MLP only, and not {type(network).__name__}")

@@ -59,12 +59,12 @@ _MESSAGES = {
     ),
     Code.NO_RICHNESS: (
         "The richness must be above 0 for an optimiser that reads the weights, as weight decay "
-        "does. In a real network that holds for `weight_decay` and any bare optax `optimizer` too, "
-        "and with convolutions it must be above 1.5e-5 in float32."
+        "does. In a real or convolutional network that holds for `weight_decay` and any bare optax "
+        "`optimizer` too. A real convolutional network needs more than 1.5e-5 in float32."
     ),
     Code.NOT_LAZY: (
-        "`Exact` needs richness 0 or the linear activation. Use `Causal` or `FixedPoint` for a "
-        "nonlinear network that learns features."
+        "`Exact` needs richness 0 or the linear activation in an MLP. Use `Causal` for any other "
+        "network that learns features."
     ),
 }
 _LOWER_THE_RATE = (

@@ -175,6 +175,7 @@ def optimizer_of(
     hyperparameters: Hyperparameters | None = None,
     initial: Callable[[], PyTree] | None = None,
     is_limit: bool = True,
+    holds_initial: bool = False,
 ) -> Optimizer:
     """Assemble what the problem's training asks for.
 
@@ -183,6 +184,7 @@ def optimizer_of(
         hyperparameters: in place of the problem's own.
         initial: gives the initial weights, for what acts on the weights themselves.
         is_limit: False for a real network.
+        holds_initial: whether the model keeps its initial weights whole, and adds what it learns.
     """
     given = problem.hyperparameters if hyperparameters is None else hyperparameters
     richness, chosen = problem.network.richness, problem.optimizer
@@ -197,7 +199,7 @@ def optimizer_of(
             rule = RawOptax(chosen, initial(), richness)
     methods: list[Method] = []
     if given.weight_decay is not None:
-        start = None if is_limit or initial is None else initial()
+        start = initial() if holds_initial and initial is not None else None
         methods.append(WeightDecay(optax.tree.scale(divide(jnp.ones(()), richness), start)))
     if given.pull is not None:
         methods.append(Pull())

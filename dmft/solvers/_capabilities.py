@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ..equations._convolutional import NOT_GAUSSIAN, is_gaussian
 from ..equations._saddle_point import NO_VELOCITY_ON_KERNELS, SaddlePoint
 from ..methods._base import Method
 from ..problem._networks import ConvNet, Network
@@ -69,13 +70,18 @@ FEATURES = (
         ),
     ),
     Feature(
-        "`CNN` and `ResNet`",
+        "`CNN`",
         lambda r: isinstance(r.problem.network, ConvNet),
         _all(
-            _LIMITS,
-            "The infinite-width limit covers fully connected networks only: use dmft.MLP, or "
-            "train this {network} with dmft.FiniteWidth",
+            (WINDOWS, TWO_TIME),
+            "FixedPoint covers fully connected networks only: use Causal, or train this {network} "
+            "with dmft.FiniteWidth",
         ),
+    ),
+    Feature(
+        "`ResNet`, batch norm and max-pooling",
+        lambda r: isinstance(r.problem.network, ConvNet) and not is_gaussian(r.problem.network),
+        _all((WINDOWS, TWO_TIME, EXACT), NOT_GAUSSIAN),
     ),
     Feature(
         "`StandardMLP`",

@@ -23,7 +23,7 @@ from ..training._state import TrainState
 from ._checkpoint import Checkpoint
 from .causal._solver import Causal
 from .finite._architecture import Weights
-from .finite._convolutional import ImageBatch
+from .finite._convolutional_forward import ImageBatch
 from .finite._solver import FiniteWidth
 from .fixed_point._solver import FixedPoint
 from .fixed_point._unrolled import TwoLosses, UnrolledSchedule

@@ -7,7 +7,8 @@ Here the value stays that of the true activation, and the derivative is replaced
 - in a scalar setting, by a central difference of the true dynamics on the same draws;
 - in an array, by the derivative of the dynamics of a smoothed activation.
 
-Adam's first steps follow the gradient's sign, so training under `MuP` is differenced too.
+Max-pooling has such a step where the largest position changes, and Adam's first steps follow the
+gradient's sign. So both are differenced too.
 """
 
 import dataclasses
@@ -40,7 +41,7 @@ _SMOOTHING = 0.2  # of the initial RMS field
 
 
 def is_differenced(network: Network, training: Training) -> bool:
-    return network.activation.kinked or isinstance(getattr(training, "optimizer", None), MuP)
+    return network._is_kinked or isinstance(getattr(training, "optimizer", None), MuP)
 
 
 @eqx.filter_custom_jvp
@@ -91,7 +92,7 @@ def _by_differences(
         ),
         varied,
     )
-    share = STEP if rest[0].activation.kinked else _SMOOTH_STEP
+    share = STEP if rest[0]._is_kinked else _SMOOTH_STEP
     step = jax.lax.stop_gradient(share * ravel_pytree(jax.tree.map_with_path(_size, varied))[0])
     up = jnp.where(point == 0, _STEP_FROM_ZERO * (1 - ravel_pytree(even)[0]), step)
     points = point + jnp.concatenate([jnp.diag(up), -jnp.diag(step)])
@@ -115,6 +116,12 @@ def _size(path: tuple[object, ...], value: Array) -> Array:
 def _by_smoothing(
     core: Core, varied: PyTree, rest: PyTree, along: PyTree, key: PRNGKeyArray
 ) -> tuple[Solution, Array]:
+    if rest[0]._is_max_pooled and rest[3]._pooled:
+        raise ValueError(
+            "Through max-pooling, the limit can be differentiated only in settings of at most "
+            f'{_FEW} numbers each, and not through `start`: use `pooling="average"`'
+        )
+
     def smoothed(varied: PyTree) -> tuple[Solution, Array]:
         network, tasks, *others = eqx.combine(varied, rest)
         if network.activation.kinked:

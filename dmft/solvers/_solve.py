@@ -32,7 +32,7 @@ from ._sharding import check_mesh
 from ._solver import Solver
 from ._stages import Settings, conclude, prepare, train_all, train_replicas, with_settings
 from ._width import warn_if_far_from_the_limit
-from .causal._solver import Causal
+from .causal._solver import Causal, default_samples
 
 
 def solve(
@@ -53,10 +53,11 @@ def solve(
     It works under `jit`, `vmap`, `grad` and `jvp`.
 
     Args:
-        network: an `MLP` or a `StandardMLP`; or for `FiniteWidth`, also a `CNN` or a `ResNet`.
+        network: an `MLP`, a `StandardMLP`, a `CNN` or a `ResNet`.
         tasks: a Task, or a list of them.
         training: a `GradientDescent` or a `GradientFlow`.
-        solver: `Causal()` by default, or `FixedPoint`, `Exact` or `FiniteWidth`.
+        solver: `Causal`, `FixedPoint`, `Exact` or `FiniteWidth`. By default `Causal()`, with 128
+            samples for a convolutional network.
         record: what to keep, and when.
         key: a JAX key or an integer seed. By default a fixed one.
         start: a Solution with `Record(checkpoint=True)`, whose trained network to go on from. Its
@@ -109,7 +110,8 @@ def solve_under(
         checkpoint = with_method_states(checkpoint, training)
     elif keep_optimizer_state:
         raise ValueError("`keep_optimizer_state` needs a `start` to take the state from")
-    solver, key = Causal() if solver is None else solver, as_key(key)
+    solver = Causal(samples=default_samples(network)) if solver is None else solver
+    key = as_key(key)
 
     def attempt(solver: Solver, training: Training = training) -> Solution:
         while True:

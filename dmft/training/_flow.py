@@ -140,7 +140,7 @@ def flow(
     training = problem.training
     assert isinstance(training, GradientFlow)
     batch_step, state = model.enter(state, problem.batch(phase))
-    kinked = problem.network.activation.kinked and hasattr(state.parameters, "readout")
+    kinked = problem.network._is_kinked and hasattr(state.parameters, "readout")
     scouting = bool(jax.tree.leaves(state.model_state))
     method = (diffrax.Bosh3 if kinked else diffrax.Tsit5)(scan_kind="bounded")
     adjoint = diffrax.RecursiveCheckpointAdjoint if training.reverse_only else diffrax.DirectAdjoint

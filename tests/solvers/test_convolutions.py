@@ -1,53 +1,19 @@
 """The CNN and the ResNet, against networks written out with XLA's convolution."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from cases import ENDS
+from plain_convolutions import first_weights, images, written_out
 
 import dmft
-from dmft.problem._problem import assemble
-from dmft.solvers.finite._convolutional import Convolutional
+from dmft.problem._convolutions import Convolution
 
-WIDTH, OUTPUTS = 6, 4
-
-
-def images(shape=(12, 12, 2), sizes=(6, 4)):
-    """Two tasks, each with its own head."""
-    rng = np.random.default_rng(0)
-    return [
-        dmft.Task(
-            rng.normal(size=(size, *shape)),
-            labels=2 * number + np.arange(size) % 2,
-            classes=OUTPUTS,
-            outputs=[2 * number, 2 * number + 1],
-        )
-        for number, size in enumerate(sizes)
-    ]
-
-
-def written_out(network, weights, x, reference):
-    """Batch norm takes its statistics from `reference`."""
-    resnet, count = isinstance(network, dmft.ResNet), len(x)
-    x = jnp.concatenate([x, reference])
-    for number, matrix in enumerate(weights.matrices):
-        size, stride = (7 if number == 0 else 3, 2) if resnet else (3, 1)  # one block in a stage
-        kernel = matrix.reshape(size, size, -1, WIDTH) / len(matrix) ** 0.5
-        layout = "NHWC", "HWIO", "NHWC"
-        h = jax.lax.conv_general_dilated(
-            x, kernel, (stride,) * 2, [(size // 2,) * 2] * 2, dimension_numbers=layout
-        )
-        if network.batch_norm:
-            mean, variance = h[count:].mean((0, 1, 2)), h[count:].var((0, 1, 2))
-            gain, shift = weights.norms[number]
-            h = gain * (h - mean) / jnp.sqrt(variance + 1e-5) + shift
-        if resnet and number:
-            x = jnp.tanh(x[:, ::2, ::2] + h / 3**0.5)
-        else:
-            window = 1, 2, 2, 1
-            x = jax.lax.reduce_window(jnp.tanh(h), -jnp.inf, jax.lax.max, window, window, "SAME")
-    return x[:count].mean((1, 2)) @ weights.readout.T / (network.richness * WIDTH)
+WIDTH = 6
 
 
 @pytest.mark.parametrize(
@@ -57,19 +23,28 @@ def written_out(network, weights, x, reference):
         pytest.param(
             dmft.CNN(depth=2, activation="tanh", batch_norm=False), marks=pytest.mark.slow
         ),
+        dmft.CNN(
+            depth=2,
+            activation="tanh",
+            kernel_size=5,
+            stride=2,
+            layer_norm=True,
+            pooling="average",
+            flatten=True,
+            bias_scale=0.5,
+        ),
     ],
-    ids=["ResNet", "CNN"],
+    ids=["ResNet", "CNN", "options"],
 )
 def test_training_follows_the_definition(network):
     tasks, training = (
-        images(),
+        images((12, 18, 2)),
         dmft.GradientDescent(learning_rate=0.2, steps=3, loss="cross_entropy"),
     )
     solution = dmft.solve(
         network, tasks, training, dmft.FiniteWidth(width=WIDTH, replicas=1), record=ENDS
     )
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), 2)
-    weights = first = Convolutional(assemble(network, tasks, training)).initialize(WIDTH, key)
+    weights = first = first_weights(network, tasks, WIDTH)
 
     @jax.jit
     def outputs(weights, x, reference):
@@ -95,11 +70,85 @@ def test_training_follows_the_definition(network):
         np.testing.assert_allclose(solution.outputs[1 + number], expected, atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("solver", [dmft.Causal(), dmft.FixedPoint(), dmft.Exact()])
-def test_the_limit_refuses_convolutions(solver):
-    training = dmft.GradientDescent(learning_rate=1, steps=1)
-    with pytest.raises(ValueError, match=r"train this ResNet with dmft\.FiniteWidth"):
-        dmft.solve(dmft.ResNet(), images(), training, solver)
+def test_max_poolings_gradient_survives_compilation():
+    rng = np.random.default_rng(0)
+    h, gain, shift = (rng.normal(size=shape) for shape in ((8, 8, 8, 1024), 1024, 1024))
+
+    def slopes(h, gain, shift):
+        pooled, backward = jax.vjp(lambda h: Convolution(3, 1, "max").pool(h * gain + shift), h)
+        return pooled, *backward(jnp.ones_like(pooled))
+
+    found = np.asarray(jax.jit(slopes)(h, gain, shift)[1]).reshape(8, 4, 2, 4, 2, -1)
+    np.testing.assert_allclose(found.sum(axis=(2, 4)) / gain, 1, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["EWC", "MAS"])
+def test_importances_are_those_of_single_examples_under_fixed_statistics(name):
+    network = dmft.CNN(depth=2, activation="tanh", richness=0.5, flatten=True)
+    tasks, rate, strength = images((5, 6, 2)), 0.1, 0.3
+    method = getattr(dmft.methods, name)(strength)
+    training = dmft.GradientDescent(learning_rate=rate, steps=3, method=method)
+    solver = dmft.FiniteWidth(width=WIDTH, replicas=1)
+    found = dmft.solve(network, tasks, training, solver, record=ENDS).outputs[-1]
+
+    first = first_weights(network, tasks, WIDTH)
+    # ĝ = (γ N / s) ∇θ and θ − θ* = γ s (û − û*), with s = 1/√N between hidden layers.
+    s = jax.tree.map(lambda _: 1.0, first)
+    s = dataclasses.replace(s, matrices=(1.0, WIDTH**-0.5))
+    gain = network.richness * WIDTH
+
+    def outputs(weights, x, reference, fixed=None):
+        now = written_out(network, weights, x, reference, fixed)
+        return now - written_out(network, first, x, reference)
+
+    def train(weights, task, importance):
+        anchor, head = weights, jnp.array(task.outputs)
+
+        def loss(weights):
+            errors = (outputs(weights, task.x, task.x) - task.y)[:, head]
+            return jnp.mean(jnp.sum(errors**2, axis=1)) / 2
+
+        def step(w, g, f, old):
+            return w - rate * (network.richness * gain * g + strength * f * (w - old))
+
+        gradient = jax.jit(jax.grad(loss))
+        for _ in range(3):
+            weights = jax.tree.map(step, weights, gradient(weights), importance, anchor)
+        return weights
+
+    weights = train(first, tasks[0], jax.tree.map(jnp.zeros_like, first))
+
+    def each(varied):
+        f = outputs(varied, tasks[0].x, tasks[0].x, fixed=weights)[:, :2]
+        return f if name == "EWC" else jnp.sum(f**2, axis=1, keepdims=True)
+
+    def importance(slopes, s):
+        slopes = gain / s * slopes
+        return (slopes**2 if name == "EWC" else 2 * abs(slopes)).sum(axis=1).mean(axis=0)
+
+    importances = jax.tree.map(importance, jax.jit(jax.jacrev(each))(weights), s)
+    everything = jnp.concatenate([task.x for task in tasks])
+    held, free = (
+        outputs(train(weights, tasks[1], optax.tree.scale(on, importances)), everything, tasks[1].x)
+        for on in (1.0, 0.0)
+    )
+    assert np.abs(held - free).max() > 3e-4
+    np.testing.assert_allclose(found, held, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("network", "solver", "message"),
+    [
+        (dmft.ResNet(), dmft.FixedPoint(), r"train this ResNet with dmft\.FiniteWidth"),
+        (dmft.ResNet(batch_norm=False, pooling="none"), dmft.Exact(), "no closed form"),
+        (dmft.CNN(pooling="average"), dmft.Exact(), "no closed form"),
+        (dmft.CNN(batch_norm=False), dmft.Exact(), "no closed form"),
+    ],
+)
+def test_what_a_solver_lacks_is_refused(network, solver, message):
+    with pytest.raises(ValueError, match=message):
+        dmft.solve(network, images(), dmft.GradientDescent(learning_rate=1, steps=1), solver)
 
 
 def test_mistakes_are_named():
@@ -110,7 +159,13 @@ def test_mistakes_are_named():
         dmft.ResNet(depth=4)
     with pytest.raises(TypeError, match="no setting `richnes`"):
         dmft.CNN(richnes=1)
-    with pytest.raises(ValueError, match="fully connected networks only"):
+    with pytest.raises(ValueError, match="must be odd"):
+        dmft.CNN(kernel_size=4)
+    with pytest.raises(ValueError, match="Did you mean 'average'"):
+        dmft.CNN(pooling="averag")
+    with pytest.raises(ValueError, match="not both"):
+        dmft.ResNet(batch_norm=True, layer_norm=True)
+    with pytest.raises(ValueError, match="no closed form"):
         dmft.lazy_kernels(dmft.CNN(), images())
 
 

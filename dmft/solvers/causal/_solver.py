@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from ...equations._saddle_point import SaddlePoint
 from ...problem._arrays import as_int, flag
+from ...problem._networks import ConvNet, Network
 from ...problem._problem import Problem
 from ...problem._spaces import Space
 from ...problem._training import GradientDescent, above_zero
@@ -19,11 +20,13 @@ from .._budget import population_bytes, population_cost
 from .._checkpoint import Origin
 from .._refine import as_sampling_tolerance
 from .._sampling import circulants
-from .._solver import as_equations
+from .._solver import Solver, as_equations
+from ..finite._network import RealNetwork
 from ..limit._inputs import draw_outer_layers
 from ..limit._population import Population
 from ..limit._resume import earlier_rank, was_dense
 from ..limit._solver import DEFAULT_REPLICAS, DEFAULT_SAMPLES, SamplingSolver
+from ._channels import DEFAULT_CHANNELS, SampledChannels
 
 # A narrower run adds less noise to the extrapolation, and more bias of second order.
 _WIDTH_RATIO = 4
@@ -34,7 +37,8 @@ class Causal(SamplingSolver):
     them in that order needs no iteration. The fastest solver, and the default.
 
     Args:
-        samples: neurons in each layer of each population. Powers of 2 are the most accurate.
+        samples: neurons in each layer of each population. Powers of 2 are the most accurate. With
+            convolutions they are channels, of which 64 to 256 are affordable on a CPU.
         replicas: independent populations, whose scatter gives the error bars.
         tolerance: grow both until the outputs' standard error, and their estimated bias, are under
             this in RMS at every record. `stats` then has that `error` and `bias`.
@@ -80,6 +84,8 @@ class Causal(SamplingSolver):
 
     def _capacity(self, problem: Problem) -> int | None:
         """The rows of each basis, or None for dense matrices."""
+        if isinstance(problem.network, ConvNet):
+            return None
         rank = self.rank
         if rank is None:
             rank = 16 * math.ceil(2 + problem.trained * math.sqrt(problem.num_outputs) / 2)
@@ -100,6 +106,8 @@ class Causal(SamplingSolver):
             why = f"The learned weights need a rank too near the {self.samples:,} samples"
             if problem.space == Space.EXPLICIT:
                 why = "The optimiser, a method or a new `velocity` acts on single weights"
+            if isinstance(problem.network, ConvNet):
+                why = "Filters between layers learn from every position of every image"
             notes += (
                 f"{why}, so Causal keeps them as dense matrices: it is an ensemble of networks of "
                 "that width, with a bias that more `samples` lower."
@@ -117,13 +125,27 @@ class Causal(SamplingSolver):
         )
 
     def _bytes(self, problem: Problem, record: Record) -> float:
+        if isinstance(problem.network, ConvNet):
+            return SampledChannels(problem).bytes(record, self.samples, self.replicas)
         rank = self._capacity(problem) or self.samples
         return population_bytes(problem, record, self.samples, self.replicas, rank)
+
+    def _advice(self, problem: Problem, record: Record) -> str:
+        if isinstance(problem.network, ConvNet):
+            return "Use fewer `samples`, which are the channels, or a smaller `batch_size`."
+        return super()._advice(problem, record)
+
+    def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
+        if isinstance(problem.network, ConvNet):
+            return Solver._origin(self, problem, record, key)
+        return super()._origin(problem, record, key)
 
     def _dense(self, problem: Problem) -> bool:
         return problem.network.depth > 1 and self._capacity(problem) is None
 
     def _step_cost(self, problem: Problem, record: Record) -> float:
+        if isinstance(problem.network, ConvNet):
+            return SampledChannels(problem).step_cost(record, self.samples)
         return population_cost(problem, self.samples, self._capacity(problem) or self.samples)
 
     def _narrower(self, problem: Problem) -> "Causal | None":
@@ -142,6 +164,10 @@ class Causal(SamplingSolver):
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Model:
+        if isinstance(problem.network, ConvNet):
+            channels = SampledChannels(problem)
+            weights = channels.initialize(self.samples, key)
+            return RealNetwork(problem, channels, self.equations, weights, earlier)
         assert origin.directions is not None
         return Population(
             problem,
@@ -152,3 +178,7 @@ class Causal(SamplingSolver):
             self.rank_tolerance,
             earlier,
         )
+
+
+def default_samples(network: Network) -> int:
+    return DEFAULT_CHANNELS if isinstance(network, ConvNet) else DEFAULT_SAMPLES

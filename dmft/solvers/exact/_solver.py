@@ -7,9 +7,12 @@ import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray
 
+from ...equations._convolutional import image_kernels
+from ...equations._kernels import Kernels
 from ...equations._lazy import initial_kernels
 from ...problem._arrays import as_int
-from ...problem._networks import Network
+from ...problem._convolutions import image_shape
+from ...problem._networks import ConvNet, Network
 from ...problem._problem import Problem
 from ...problem._status import Code, code_if
 from ...training._model import Model
@@ -26,7 +29,7 @@ from ._linear import EXACT_FLOW_TOLERANCE, coordinates, linear_population
 
 class Exact(Solver):
     """The infinite-width limit with no sampling, at any depth: any activation at richness 0, or
-    the linear activation at any richness. Its error bars are 0.
+    a linear `MLP` at any richness. Its error bars are 0.
 
     Args:
         rank: for deep linear networks, room for so many directions in each layer. By default it
@@ -52,11 +55,10 @@ class Exact(Solver):
 
     def _first_order_only(self, network: Network, differenced: bool) -> dict[str, Setting]:
         """Name the richness, since the lazy solution lacks the term in γ²."""
-        linear = network.activation.name == "linear"
-        return {} if linear else dict(richness=(network.richness, network.richness == 0))
+        return {} if _linear(network) else dict(richness=(network.richness, network.richness == 0))
 
     def _bytes(self, problem: Problem, record: Record) -> float:
-        if _linear(problem):
+        if _linear(problem.network):
             rank = self._capacity(problem)
             return population_bytes(problem, record, coordinates(problem, rank), 1, rank)
         return float_bytes() * max(4, 3 * problem.network.depth) * len(problem.x) * problem.trained
@@ -65,7 +67,7 @@ class Exact(Solver):
         return "Use fewer examples, or Causal, whose memory is linear in them."
 
     def _step_cost(self, problem: Problem, record: Record) -> float:
-        if not _linear(problem):
+        if not _linear(problem.network):
             return problem.batch_size * problem.trained * problem.num_outputs
         rank = self._capacity(problem)
         return population_cost(problem, coordinates(problem, rank), 4 * rank)
@@ -78,9 +80,9 @@ class Exact(Solver):
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Model:
-        if _linear(problem):
+        if _linear(problem.network):
             return linear_population(problem, self._capacity(problem))
-        kernels = initial_kernels(problem.network, problem.x, problem.x[: problem.trained])
+        kernels = _initial_kernels(problem)
         return KernelMachine(
             problem,
             kernels.ntk,
@@ -90,5 +92,13 @@ class Exact(Solver):
         )
 
 
-def _linear(problem: Problem) -> bool:
-    return problem.network.activation.name == "linear"
+def _initial_kernels(problem: Problem) -> Kernels:
+    if not isinstance(problem.network, ConvNet):
+        return initial_kernels(problem.network, problem.x, problem.x[: problem.trained])
+    images = problem.x.reshape(-1, *image_shape(problem.example_shape))
+    found = image_kernels(problem.network, images, images[: problem.trained])
+    return Kernels(found.feature, None, found.ntk)  # type: ignore[arg-type]
+
+
+def _linear(network: Network) -> bool:
+    return network.activation.name == "linear" and not isinstance(network, ConvNet)

@@ -17,17 +17,17 @@ from ...problem._problem import Problem
 from ...problem._standard import StandardMLP
 from ...training._model import Observation, inspect
 from ...training._record import Record
-from .._budget import inspected_fields
+from .._budget import float_bytes, inspected_fields, state_copies
 from .._sampling import normal
-from .._sharding import over_samples
+from .._sharding import at_once, over_samples
 
 
 class Weights(eqx.Module):
     matrices: tuple[Float[Array, "fan_in width"], ...]
     biases: Float[Array, "layer width"]
-    readout: Float[Array, "output width"]
+    readout: Float[Array, "output*position width"]
     output_bias: Float[Array, " output"]
-    norms: Float[Array, "layer 2 width"] | None = None  # batch norm's gains and shifts
+    norms: Float[Array, "layer 2 width"] | None = None  # the normalisations' gains and shifts
 
     def by_layer(self, factors: Float[Array, " layer"]) -> "Weights":
         return Weights(
@@ -38,10 +38,10 @@ class Weights(eqx.Module):
             None if self.norms is None else factors[:-1, None, None] * self.norms,
         )
 
-    def read_out(self, network: Network, features: Float[Array, "example width"]) -> Outputs:
+    def read_out(self, network: Network, features: Float[Array, "example ... width"]) -> Outputs:
         """Return wᵀ φ / N + σc c / √N, the outputs before centring and the factor 1/γ."""
-        width = features.shape[1]
-        outputs = contract("in,cn->ic", features, self.readout) / width
+        width, flat = features.shape[-1], features.reshape(len(features), -1)
+        outputs = contract("in,cn->ic", flat, self.readout.reshape(-1, flat.shape[1])) / width
         return outputs + network.output_bias_scale * width**-0.5 * self.output_bias
 
 
@@ -53,11 +53,28 @@ class Architecture(eqx.Module):
 
     problem: Problem
     block: ClassVar[int] = 256  # examples that a record evaluates at once
+    is_limit: ClassVar[bool] = False  # whether it stands for an infinitely wide network
 
     @property
     def has_lazy_form(self) -> bool:
         """Whether the outputs have a form for a richness too small to divide by."""
-        return isinstance(self.problem.network, MLP)
+        return self.is_limit or isinstance(self.problem.network, MLP)
+
+    @property
+    def readout_positions(self) -> int:
+        """How many positions have readout weights of their own."""
+        return 1
+
+    def bytes(self, record: Record, width: int, replicas: int) -> float:
+        """Estimate the working memory of so many networks."""
+        copies = 5 + state_copies(self.problem) + 2 * replicas * record.checkpoint
+        weights, fields = self.sizes(record, width)
+        one = copies * weights + fields
+        return float_bytes() * (at_once(replicas) * one + 2 * self.problem.x.size)
+
+    @abc.abstractmethod
+    def step_cost(self, record: Record, width: int) -> float:
+        """Estimate the multiply-adds in one step."""
 
     @abc.abstractmethod
     def fans(self, width: int) -> list[int]:
@@ -100,7 +117,7 @@ class Architecture(eqx.Module):
         first, *hidden = (network.weight_init * draw(key, fan, width) for key, fan in shapes)
         factor = network._input_factor(len(first))
         biases = (network.bias_init * draw(bias_key, network.layers, width)).at[0].divide(factor)
-        readout = network.readout_init * draw(readout_key, outputs, width)
+        readout = network.readout_init * draw(readout_key, outputs * self.readout_positions, width)
         output_bias = jnp.zeros(outputs)
         if isinstance(network, StandardMLP):
             output_bias = network.bias_init * draw(jax.random.fold_in(bias_key, 1), outputs)
@@ -116,6 +133,10 @@ class FullyConnected(Architecture):
         batch = max(problem.batch_size, min(len(problem.x), self.block))
         fields = 4 * problem.network.depth * batch + inspected_fields(problem, record)
         return width * sum(self.fans(width)), width * fields
+
+    def step_cost(self, record: Record, width: int) -> float:
+        weights, fields = self.sizes(record, width)
+        return 4 * weights * self.problem.batch_size + 16 * fields
 
     def at_record(self, rows: Int[Array, " example"], model_state: PyTree) -> Function:
         return eqx.Partial(_dense_outputs, self.problem.network, self.problem.x[rows])

@@ -51,7 +51,7 @@ def _as_weights(parameters: Parameters, network: Network) -> Weights:
 
 
 class RealUnits(UnitCoordinates):
-    """Batch norm's gains and shifts are one more array, called norms."""
+    """The normalisations' gains and shifts are one more array, called norms."""
 
     def _named(self, own: Weights) -> Arrays:
         found = layer_arrays(own.matrices, tuple(own.biases))

@@ -7,17 +7,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from ...equations._saddle_point import SaddlePoint
-from ...methods._evaluator import Field, Objective, Passes
-from ...problem._arrays import Scalar, divide, precision
+from ...methods._evaluator import Cases, Field, Objective, Passes
+from ...problem._arrays import Scalar, contract, divide, precision
 from ...problem._batch import Batch
 from ...problem._losses import Outputs
-from ...problem._networks import ConvNet
 from ...problem._protocol import StepInfo
 from ...problem._standard import StandardMLP
 from ...problem._status import Code
+from ...problem._units import Arrays, UnitCoordinates
 from ...rules._base import UpdateRule
 from ...rules._optimizer import Optimizer, optimizer_of
 from ...training._model import Model, Observation, Run, in_blocks
@@ -28,6 +28,7 @@ from ...training._step import Backpropagated, BatchStep, SignalOf
 from ..limit._inputs import scaled_inputs
 from ._architecture import Architecture, Function, Weights, dense_backward
 from ._as_limit import RealUnits, new_velocity
+from ._convolutional import Convolutional
 
 Result = TypeVar("Result")
 
@@ -46,7 +47,13 @@ class RealNetwork(Model):
 
     def optimizer(self) -> Optimizer:
         units = RealUnits(self.problem.network, self.initial.readout.shape[1])
-        return optimizer_of(self.problem, units, initial=lambda: self.initial, is_limit=False)
+        return optimizer_of(
+            self.problem,
+            units,
+            initial=lambda: self.initial,
+            is_limit=self.architecture.is_limit,
+            holds_initial=True,
+        )
 
     @property
     def starts_at_zero(self) -> bool:
@@ -161,9 +168,25 @@ class _RealPasses(Passes):
 
     def backward(self, parameters: Weights, signal: Outputs) -> list[Field]:
         problem, weights = self.network.problem, self.network.weights(parameters)
-        if isinstance(problem.network, ConvNet):
-            raise ValueError(
-                "EWC and MAS need single examples' gradients, which are written for fully "
-                "connected networks only: use SI, or a method that replays"
-            )
         return dense_backward(problem.network, problem.x[self.batch.indices], weights, signal)[0]
+
+    def per_example(
+        self, parameters: Weights, units: UnitCoordinates, cases: Cases, power: int
+    ) -> Arrays:
+        """A filter's gradient is a sum over positions, so each example is run by itself."""
+        architecture, weights = self.network.architecture, self.network.weights(parameters)
+        if not isinstance(architecture, Convolutional):
+            return super().per_example(parameters, units, cases, power)
+        outputs = architecture.alone(self.batch, weights)
+
+        @jax.checkpoint
+        def add(total: Arrays, number: Int[Array, ""]) -> tuple[Arrays, None]:
+            backward = jax.vjp(lambda weights: outputs(weights, number), weights)[1]
+            signals = units.width * cases.signals[:, number, None]
+            each = jax.vmap(lambda signal: units.to_unit(backward(signal)[0]))(signals)
+            shares = cases.weights[:, number]
+            sums = jax.tree.map(lambda g: contract("k,k...->...", shares, abs(g) ** power), each)
+            return optax.tree.add(total, sums), None
+
+        zeros = optax.tree.zeros_like(units.to_unit(parameters))
+        return jax.lax.scan(add, zeros, jnp.arange(len(self.batch.indices)))[0]

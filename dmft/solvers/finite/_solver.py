@@ -15,10 +15,8 @@ from ...problem._problem import Problem
 from ...problem._standard import StandardMLP
 from ...training._record import Record
 from ...training._state import TrainState
-from .._budget import float_bytes, state_copies
 from .._checkpoint import Origin
 from .._second_order import Setting
-from .._sharding import at_once
 from .._solver import Solver, as_equations
 from ._architecture import Architecture, FullyConnected
 from ._convolutional import Convolutional
@@ -88,11 +86,7 @@ class FiniteWidth(Solver):
         return ()
 
     def _bytes(self, problem: Problem, record: Record) -> float:
-        copies = 5 + state_copies(problem) + 2 * self.replicas * record.checkpoint
-        weights, fields = _architecture(problem).sizes(record, self.width)
-        return float_bytes() * (
-            at_once(self.replicas) * (copies * weights + fields) + 2 * problem.x.size
-        )
+        return _architecture(problem).bytes(record, self.width, self.replicas)
 
     def _advice(self, problem: Problem, record: Record) -> str:
         if isinstance(problem.network, ConvNet):
@@ -106,10 +100,7 @@ class FiniteWidth(Solver):
         return super()._first_order_only(network, differenced) | own
 
     def _step_cost(self, problem: Problem, record: Record) -> float:
-        weights, fields = _architecture(problem).sizes(record, self.width)
-        if isinstance(problem.network, ConvNet):
-            return 4 * fields * self.width
-        return 4 * weights * problem.batch_size + 16 * fields
+        return _architecture(problem).step_cost(record, self.width)
 
     def _model(
         self,

@@ -1,6 +1,7 @@
 """Training under a constant kernel: df/dt = NTK Δ."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -50,8 +51,8 @@ class KernelMachine(Model):
         kernels = self.kernels if record.kernels else None
         if kernels is not None and record.per_output:
             outputs = self.problem.num_outputs
-            gradient, ntk = (with_outputs(k, outputs) for k in (kernels.gradient, kernels.ntk))
-            kernels = Kernels(kernels.feature, gradient, ntk)
+            both = jax.tree.map(lambda k: with_outputs(k, outputs), (kernels.gradient, kernels.ntk))
+            kernels = Kernels(kernels.feature, *both)
         return Observation(apply_kernel(self.ntk, state.parameters), kernels, code=self.code)
 
 
