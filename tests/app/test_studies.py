@@ -48,6 +48,8 @@ objective = "average_loss"
 steps = 10
 settings = { similarity = [0, 1] }
 """
+# By default JAX keeps only what took a second to compile, which depends on the machine.
+KEEP_ALL = dict(JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 
 
 def changed(**sections):
@@ -125,7 +127,7 @@ def test_after_a_kill_the_same_command_resumes_and_reuses_its_compilation(tmp_pa
     # A background job inherits an ignored SIGINT.
     start = "import signal as s, dmft.app as a; s.signal(s.SIGINT, s.default_int_handler); a.main()"
     command = [sys.executable, "-c", start, "run", "s.toml", "--out", "o"]
-    env = os.environ | dict(XDG_CACHE_HOME=str(tmp_path), JAX_LOG_COMPILES="1")
+    env = os.environ | KEEP_ALL | dict(XDG_CACHE_HOME=str(tmp_path), JAX_LOG_COMPILES="1")
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     for count, stop in ((2, signal.SIGKILL), (5, signal.SIGINT)):
         with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.DEVNULL) as process:
@@ -294,9 +296,8 @@ def test_the_commands_cache_is_bounded_quiet_and_optional(tmp_path):
     (tmp_path / "s.toml").write_text(TEXT.replace("points = 30", "points = 1"))
     command = [pathlib.Path(sys.executable).with_name("dmft"), "run", "s.toml", "--out"]
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("TF_", "JAX_"))}
-    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
     for out, cache in (("cold", "cache"), ("warm", "cache"), ("unusable", "s.toml")):
-        own = environment | dict(XDG_CACHE_HOME=str(tmp_path / cache))
+        own = environment | KEEP_ALL | dict(XDG_CACHE_HOME=str(tmp_path / cache))
         ran = subprocess.run([*command, out], cwd=tmp_path, env=own, capture_output=True, text=True)
         assert (ran.returncode, ran.stderr.strip()) == (0, "[1/1] richness = 0.1")
     # JAX notes when an entry was used only if it is to evict.
