@@ -44,7 +44,7 @@ class ImageKernels(NamedTuple):
 
 def is_gaussian(network: ConvNet) -> bool:
     """Whether the kernels follow from expectations over two Gaussians at a time."""
-    return not (network.skip or network.batch_norm or network.pooling == "max")
+    return not (network.skip or network.batch_norm or network._is_max_pooled)
 
 
 def image_kernels(network: ConvNet, left: Images, right: Images) -> ImageKernels:

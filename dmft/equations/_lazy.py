@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, PyTree
 
 from ..problem._arrays import Numbers, frozen, real
 from ..problem._checks import as_tasks
-from ..problem._convolutions import Images
+from ..problem._convolutions import Images, image_shape
 from ..problem._layout import channels_first
-from ..problem._networks import CNN, MLP, ConvNet, Network, fully_connected, hidden_scales
+from ..problem._networks import CNN, MLP, ConvNet, Network, hidden_scales
 from ..problem._tasks import Task
 from ._convolutional import NOT_GAUSSIAN, image_kernels, is_gaussian
 from ._gaussian import Moments, moments
@@ -45,9 +45,7 @@ def lazy_kernels(
         The pair (`nngp`, `ntk`), each [row, column].
     """
     convolutional = isinstance(network, ConvNet)
-    if not isinstance(network, ConvNet):
-        fully_connected(network, "`lazy_kernels`")
-    elif not is_gaussian(network):
+    if isinstance(network, ConvNet) and not is_gaussian(network):
         raise ValueError(NOT_GAUSSIAN)
     left = _examples(x, "x", convolutional)
     right = left if other is None else _examples(other, "other", convolutional)
@@ -74,7 +72,7 @@ def _examples(
     if array.ndim not in (3, 4):
         raise ValueError(f"Convolutions need images, but `{name}` has shape {array.shape}")
     array = jnp.moveaxis(array, 1, -1) if channels_first(array.shape[1:], channel_axis) else array
-    return array.reshape(*array.shape[:3], -1)
+    return array.reshape(len(array), *image_shape(array.shape[1:]))
 
 
 def initial_kernels(

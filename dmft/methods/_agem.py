@@ -31,5 +31,6 @@ class AGEM(Method):
         network, batch = info.network, info.network.batch
         old = network.gradient(lambda outputs, _: jnp.sum(batch.kept * batch.losses(outputs)))
         overlap = network.inner(gradient, old)
+        # The derivative of `jnp.minimum` tests equality, which XLA's recomputing can break.
         conflict = jnp.where(overlap >= 0, 0, overlap)
         return optax.tree.add_scale(gradient, -divide(conflict, network.inner(old, old)), old)

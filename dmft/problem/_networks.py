@@ -59,6 +59,10 @@ class Network(eqx.Module):
         return getattr(self, "pooling", None) == "max"
 
     @property
+    def _is_normalized(self) -> bool:
+        return getattr(self, "batch_norm", False) or getattr(self, "layer_norm", False)
+
+    @property
     def _is_kinked(self) -> bool:
         """Whether a neuron's velocity can jump."""
         return self.activation.kinked or self._is_max_pooled

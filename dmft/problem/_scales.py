@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from ._arrays import concrete_or_none
-from ._networks import ConvNet, Network, ScaledNetwork
+from ._networks import Network, ScaledNetwork
 from ._tasks import Task
 
 _WIDEST_RATIO = 100  # between the sizes of two columns
@@ -14,8 +14,7 @@ _WIDEST_RATIO = 100  # between the sizes of two columns
 def warn_of_scale(network: Network, tasks: tuple[Task, ...]) -> None:
     seen = [concrete_or_none(task.x) for task in tasks]
     scale = concrete_or_none(network.weight_scale)
-    normed = isinstance(network, ConvNet) and (network.batch_norm or network.layer_norm)
-    if normed or scale is None or any(x is None for x in seen):
+    if network._is_normalized or scale is None or any(x is None for x in seen):
         return
     rows = np.concatenate([x.reshape(len(x), -1)[:1024] for x in seen if x is not None])
     rows = rows.astype(float)

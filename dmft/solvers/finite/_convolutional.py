@@ -78,7 +78,7 @@ class Convolutional(Architecture):
 
     def initialize(self, width: int, key: PRNGKeyArray) -> Weights:
         network, weights = self.network, super().initialize(width, key)
-        if not (network.batch_norm or network.layer_norm):
+        if not network._is_normalized:
             return weights
         norms = jnp.zeros((network.layers, 2, width)).at[:, 0].set(1)
         return dataclasses.replace(weights, norms=norms)
