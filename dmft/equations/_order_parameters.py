@@ -84,6 +84,12 @@ class Window(eqx.Module):
     trained: Bool[Array, "time example"]  # membership of each step's phase
     noise: tuple[Noise, ...] = ()
     kept: Float[Array, "time example"] | None = None
+    most_trained: int | None = eqx.field(static=True, default=None)  # examples, at any one time
+
+    @property
+    def sources(self) -> Int[Array, "time source"]:
+        """The examples that can act on later times, padded with some that cannot."""
+        return jnp.argsort(~self.trained, axis=1)[:, : self.most_trained]
 
     @property
     def rates(self) -> Float[Array, " time"]:

@@ -1,6 +1,8 @@
 """The saddle-point equations, as a map from order parameters to new ones."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 
 import equinox as eqx
@@ -15,10 +17,10 @@ from ..rules._optimizer import OptState
 from . import _dynamics, _two_time
 from ._couplings import Activations, Backward, Field, KernelMemory
 from ._dynamics import Neurons, Parameters, forward, untrained_network
-from ._loops import lean_scan, repeat, zeros
+from ._loops import repeat, zeros
 from ._order_parameters import OrderParameters, Window
 from ._passes import LimitPasses
-from ._two_time import EffectiveFields, History, response, second_moment
+from ._two_time import EffectiveFields, History, remember, response, second_moment
 
 NO_VELOCITY_ON_KERNELS = (
     "At depth, FixedPoint holds the weights between hidden layers only as kernels, so it cannot "
@@ -179,7 +181,11 @@ class SaddlePoint(eqx.Module):
         signals: Array,
         window: Window,
     ) -> Paths:
-        """Given the order parameters, a neuron's equations are explicit in time."""
+        """Given the order parameters, a neuron's equations are explicit in time.
+
+        Time goes in blocks. The earlier blocks act on a whole block through one large product,
+        and only the sums within it are made step by step.
+        """
         network, first = window.initial_network.network, window.initial_network.initial[0]
 
         def passes(
@@ -192,11 +198,11 @@ class SaddlePoint(eqx.Module):
             neurons = forward(untrained, parameters)
             return neurons.gradients(), neurons
 
-        def step(carry: tuple[Carried, list[History]], time: Array) -> tuple[PyTree, Paths]:
-            state, pasts = carry
-            couplings = tuple(
-                m.at(time, past) for m, past in zip(effective_fields, pasts, strict=True)
-            )
+        def step(
+            fields: list[EffectiveFields], carry: tuple[Carried, list[History]], now: PyTree
+        ) -> tuple[PyTree, Paths]:
+            (state, recents), (place, time, sources) = carry, now
+            couplings = tuple(m.at(place, past) for m, past in zip(fields, recents, strict=True))
             probes = tuple(
                 eqx.tree_at(lambda c: c.initial_field, zeros(coupling), noise.forward_probe[time])
                 for coupling, noise in zip(couplings, window.noise, strict=True)
@@ -209,16 +215,31 @@ class SaddlePoint(eqx.Module):
             )
             summed = [contract("ic,cis->is", signals[time], g) for g in gradients]
             velocity = self.velocity(neurons, signals[time], summed)
-            pasts = [
-                _two_time.remember(past, time, layer.features, g)
-                for past, layer, g in zip(pasts, neurons.layers, gradients[1:], strict=False)
+            recents = [
+                remember(past, place, History(layer.features[sources], g[:, sources]))
+                for past, layer, g in zip(recents, neurons.layers, gradients[1:], strict=False)
             ]
             paths = Paths(neurons.outputs(), neurons.layers, gradients, equal_time_responses[1:])
-            return (window.step(state, velocity, outputs[time], time), pasts), paths
+            return (window.step(state, velocity, outputs[time], time), recents), paths
 
-        pasts = [zeros(History(m.u, m.r)) for m in effective_fields]
-        start = (window.start, window.optimizer_state), pasts
-        return lean_scan(step, start, jnp.arange(len(window.rates)))[1]
+        def block(carry: tuple[Carried, list[History]], now: PyTree) -> tuple[PyTree, Paths]:
+            (state, pasts), (times, sources) = carry, now
+            fields = [m.during(times, p) for m, p in zip(effective_fields, pasts, strict=True)]
+            (state, recents), paths = jax.lax.scan(
+                functools.partial(step, fields),
+                (state, [m.no_history() for m in fields]),
+                (jnp.arange(len(times)), times, sources),
+            )
+            pasts = [remember(past, times, new) for past, new in zip(pasts, recents, strict=True)]
+            return (state, pasts), paths
+
+        count = len(window.rates)
+        size = -(-count // math.isqrt(count))
+        times = jnp.minimum(jnp.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+        start = (window.start, window.optimizer_state), [m.no_history() for m in effective_fields]
+        lean = jax.checkpoint(block, prevent_cse=False)
+        paths = jax.lax.scan(lean, start, (times, window.sources[times]))[1]
+        return jax.tree.map(lambda x: x.reshape(times.size, *x.shape[2:])[:count], paths)
 
 
 def distance(old: OrderParameters, new: OrderParameters, window: Window) -> Scalar:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ..problem._arrays import contract, divide, root
 from ..problem._networks import Network, hidden_scales
@@ -23,10 +23,13 @@ from ._order_parameters import Noise, TwoTimeKernels, Window
 
 
 class History(eqx.Module):
-    """The features below a coupling and the gradients above it. The future is 0."""
+    """The features below a coupling and the gradients above it. The future is 0.
 
-    features: Float[Array, "time example sample"]
-    gradients: Float[Array, "time output example sample"]
+    It holds each time's sources only: the examples that train then.
+    """
+
+    features: Float[Array, "time source sample"]
+    gradients: Float[Array, "time output source sample"]
 
 
 class EffectiveFields(eqx.Module):
@@ -35,19 +38,31 @@ class EffectiveFields(eqx.Module):
     u: Float[Array, "time example sample"]  # from the untrained features
     r: Float[Array, "time output example sample"]
     u_change: Float[Array, "time example sample"]
-    forward: Float[Array, "time example time output example"]
-    backward: Float[Array, "time output example time example"]
+    forward: Float[Array, "time example time output source"]
+    backward: Float[Array, "time output example time source"]
     equal_time: Float[Array, "time output example"]
 
-    def at(self, time: Array, past: History) -> KernelMemory:
-        forward = contract("itcj,tcjs->is", self.forward[time], past.gradients)
-        backward = contract("citj,tjs->cis", self.backward[time], past.features)
-        return KernelMemory(
-            initial_field=self.u[time],
-            forward_field=self.u_change[time] + forward,
-            backward_field=self.r[time] + backward,
-            equal_time=self.equal_time[time],
+    def no_history(self) -> History:
+        (times, outputs, sources), samples = self.forward.shape[2:], self.u.shape[-1]
+        return History(
+            jnp.zeros((times, sources, samples)), jnp.zeros((times, outputs, sources, samples))
         )
+
+    def during(self, times: Int[Array, " *block"], past: History) -> "EffectiveFields":
+        """Return the fields at these `times`, with the sums over the `past` added to them."""
+        own = jax.tree.map(lambda x: x[times], self)
+        return EffectiveFields(
+            u=own.u,
+            r=own.r + contract("...citj,tjs->...cis", own.backward, past.features),
+            u_change=own.u_change + contract("...itcj,tcjs->...is", own.forward, past.gradients),
+            forward=own.forward[..., times, :, :],
+            backward=own.backward[..., times, :],
+            equal_time=own.equal_time,
+        )
+
+    def at(self, time: Array, past: History) -> KernelMemory:
+        now = self.during(time, past)
+        return KernelMemory(now.u, now.u_change, now.r, now.equal_time)
 
 
 class _SignalWeights(eqx.Module):
@@ -76,20 +91,21 @@ def effective_fields(
     weights = jax.lax.scan(step, (start, window.optimizer.init(start)), jnp.arange(times))[1]
     return [
         _effective_fields(
-            network, kernels, noise, weights[:, layer, :-1], weights[:, layer, -1], signals
+            window, kernels, noise, weights[:, layer, :-1], weights[:, layer, -1], signals
         )
         for layer, (kernels, noise) in enumerate(zip(order_kernels, window.noise, strict=True), 1)
     ]
 
 
 def _effective_fields(
-    network: Network,
+    window: Window,
     kernels: TwoTimeKernels,
     noise: Noise,
     weights: Float[Array, "time then"],
     retained: Float[Array, " time"],
     signals: Float[Array, "then example output"],
 ) -> EffectiveFields:
+    network, sources = window.initial_network.network, window.sources
     weight, richness = hidden_scales(network)[0], network.richness
     spread, first = weight * network.weight_init * retained, kernels.initial_times
     u = _correlate(kernels.moments, noise.forward)
@@ -98,12 +114,14 @@ def _effective_fields(
     impulse = weight**2 * weights[:, :, None, None] * signals
     learned_forward = contract("sitj,stjc->sitcj", kernels.feature_kernel(richness), impulse)
     learned_backward = contract("scitdj,stjd->scitj", kernels.gradient_kernel, impulse)
+    forward = gain * kernels.change_response + learned_forward
+    backward = gain.swapaxes(2, 3) * kernels.backward_response + richness * learned_backward
     return EffectiveFields(
         u=spread[:, None, None] * u[:first],
         r=spread[:, None, None, None] * r,
         u_change=spread[:, None, None] * u[first:],
-        forward=gain * kernels.change_response + learned_forward,
-        backward=gain.swapaxes(2, 3) * kernels.backward_response + richness * learned_backward,
+        forward=jnp.take_along_axis(forward, sources[None, None, :, None], axis=-1),
+        backward=jnp.take_along_axis(backward, sources[None, None, None], axis=-1),
         equal_time=spread[:, None, None] ** 2 * kernels.equal_time_response,
     )
 
@@ -165,5 +183,5 @@ def changes(network: Network, old: TwoTimeKernels, new: TwoTimeKernels) -> list[
     return [root(ratio) for ratio in ratios]
 
 
-def remember(past: History, time: Array, features: Array, gradients: Array) -> History:
-    return jax.tree.map(lambda log, x: log.at[time].set(x), past, History(features, gradients))
+def remember(past: History, times: Int[Array, " *block"], new: History) -> History:
+    return jax.tree.map(lambda log, x: log.at[times].set(x), past, new)

@@ -24,7 +24,7 @@ from .._sampling import normal, signs
 from ..limit._inputs import InputOutputLayers
 from ..limit._kernel_machine import apply_kernel
 from ._iteration import Iteration, Progress, converge
-from ._unrolled import UnrolledSchedule
+from ._unrolled import UnrolledSchedule, past_size
 
 # Of the initial RMS field: the smoothing of φ and φ′, and that of φ″, which only responses use.
 SMOOTHING, _BENDING = 0.05, 0.3
@@ -73,6 +73,7 @@ def whole_window(
         trained=schedule.trained,
         noise=tuple(map(noise, jax.random.split(jax.random.fold_in(key, 1), network.depth - 1))),
         x=schedule.x,
+        most_trained=max(problem.members.shape[1], past_size(problem)[1]),
     )
 
 

@@ -96,11 +96,18 @@ class _WindowedStep(BatchStep):
         assert info is not None
         own = dataclasses.replace(state, model_state=())
         inner, start = frozen((self.inner, own))
-        ahead = jax.lax.while_loop(
-            lambda ahead: (ahead.used >= ahead.length) & ~ahead.progress.failed,
-            lambda ahead: _solve_window(inner, start, info, ahead.progress, self.rule),
-            frozen(state.model_state),
-        )
+
+        def is_spent(ahead: _SolvedWindow) -> Array:
+            return (ahead.used >= ahead.length) & ~ahead.progress.failed
+
+        def solve(ahead: _SolvedWindow) -> _SolvedWindow:
+            return jax.lax.while_loop(
+                is_spent, lambda a: _solve_window(inner, start, info, a.progress, self.rule), ahead
+            )
+
+        # XLA moves a window's NTK out of the loop. Without this branch every step would form it.
+        ahead = frozen(state.model_state)
+        ahead = jax.lax.cond(is_spent(ahead), solve, lambda ahead: ahead, ahead)
 
         def converged_signal(outputs: Outputs) -> tuple[Outputs, Scalar]:
             # The value is the fixed point's and the tangent is the population's. That is implicit
