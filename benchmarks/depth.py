@@ -10,7 +10,6 @@ import numpy as np
 import dmft
 
 from ._harness import (
-    COLUMNS,
     ENDS,
     PAPER_TRAINING,
     Timing,
@@ -26,12 +25,21 @@ from ._harness import (
     timed,
 )
 
-TARGET = 0.005
-
 
 def problem(depth: int = 3, activation: str = "tanh", examples: int = 5, steps: int = 50) -> tuple:
     training = dmft.GradientDescent(learning_rate=0.5, steps=steps)
     return dmft.MLP(depth=depth, activation=activation), random_tasks(examples), training
+
+
+def small_problems() -> dict[str, tuple]:
+    network, digits = problem()[0], dmft.data.load("digits", normalize=True)
+    x, y = np.reshape(digits.x[:10], (2, 5, -1)), np.reshape(digits.labels[:10] % 2, (2, 5))
+    slower = dmft.GradientDescent(learning_rate=0.4, steps=50)
+    return {
+        "16 random inputs": problem(),
+        "25 random inputs": (network, random_tasks(5, 25), slower),
+        "digits": (network, list(map(dmft.Task, x, 2.0 * y - 1)), slower),
+    }
 
 
 def run(setting: tuple, solver: Any, key: int) -> dict:
@@ -43,23 +51,14 @@ def measure_cold() -> Timing:
     return timed(functools.partial(run, problem(), dmft.Causal(replicas=2)), 1)
 
 
-def race() -> None:
+def compare(title: str, setting: tuple, target: float, truth: Any, solvers: dict) -> None:
     """An ensemble's mean square error is bias² + variance / replicas, and its time is linear.
 
     Wide networks' bias is lost in their scatter, so it is scaled from the narrowest's as 1 / width.
     """
-    truth = run(problem(), dmft.Causal(samples=8192, replicas=32, rank=96), 1000)
-    noise = np.var(truth["outputs"], axis=0, ddof=1).mean() / len(truth["outputs"])
-    truth = np.mean(truth["outputs"], axis=0)
-    solvers = {
-        "Causal()": dmft.Causal(replicas=8),
-        "Causal(samples=4096, rank=48, rank_tolerance=0.1)": dmft.Causal(
-            samples=4096, replicas=8, rank=48, rank_tolerance=0.1
-        ),
-    }
-    for width, replicas in ((64, 256), (128, 64), (256, 32), (512, 16), (1024, 2)):
-        solvers[f"width {width:,}"] = dmft.FiniteWidth(width=width, replicas=replicas)
-    found = in_turns({n: functools.partial(run, problem(), s) for n, s in solvers.items()}, 5)
+    truth = run(setting, truth, 1000)["outputs"]
+    truth, noise = np.mean(truth, axis=0), np.var(truth, axis=0, ddof=1).mean() / len(truth)
+    found = in_turns({n: functools.partial(run, setting, s) for n, s in solvers.items()}, 3)
     rows, best, narrowest = [], {}, None
     for name, solver in solvers.items():
         outputs = np.concatenate([result["outputs"] for _, result in found[name]])
@@ -71,23 +70,52 @@ def race() -> None:
             narrowest = narrowest or bias * solver.width**2
             bias = narrowest / solver.width**2
         row = [name, f"{variance**0.5:.4f}", f"{bias**0.5:.4f}", "never", "-"]
-        if bias < TARGET**2:
-            needed = math.ceil(variance / (TARGET**2 - bias))
+        if bias < target**2:
+            needed = math.ceil(variance / (target**2 - bias))
             seconds = np.array([time for time, _ in found[name]]) * needed / solver.replicas
             row[3:] = f"{needed}", quartiles(seconds)
             best[type(solver)] = min(best.get(type(solver), seconds), seconds, key=np.median)
         rows.append(row)
     columns = ["solver", "scatter", "bias", "replicas needed", "warm (s)"]
-    show(f"3 tanh layers, to an RMS error of {TARGET}", columns, rows)
-    print(f"Causal is {quartiles(best[dmft.FiniteWidth] / best[dmft.Causal])} times sooner.")
+    show(f"{title}, to an RMS error of {target}", columns, rows)
+    if len(best) == 2:
+        print(f"Causal is {quartiles(best[dmft.FiniteWidth] / best[dmft.Causal])} times sooner.")
 
+
+def ensembles(*sizes: tuple[int, int]) -> dict[str, dmft.FiniteWidth]:
+    return {f"width {n:,}": dmft.FiniteWidth(width=n, replicas=count) for n, count in sizes}
+
+
+def race() -> None:
+    solvers = {"Causal()": dmft.Causal(replicas=8)} | ensembles((64, 256), (256, 32), (512, 16))
+    for name, setting in small_problems().items():
+        truth = dmft.Causal(samples=8192, replicas=16, rank=128, rank_tolerance=0.02)
+        compare(f"3 tanh layers, {name}", setting, 0.005, truth, solvers)
     print(f"Its first solve compiles in {isolated(measure_cold).compile:.1f} s.")
 
-    timing = timed(functools.partial(run, problem(), dmft.FixedPoint(replicas=1)), 1)
-    error, spread = rms_error([result["outputs"] for result in timing.results], truth)
-    iterations = [int(result["iterations"][0]) for result in timing.results]
-    row = [*timing.cells[:2], f"{iterations}", f"{error:.4f} ± {spread:.4f}"]
-    show("FixedPoint, 2,048 samples", [*COLUMNS[:2], "iterations", "RMS error"], [row])
+
+def minibatches() -> None:
+    tasks = dmft.data.permuted(
+        dmft.data.load("mnist", normalize=True), per_class=100, test_per_class=1
+    )
+    training = dmft.GradientDescent(learning_rate=2, steps=50, batch_size=64, loss="cross_entropy")
+    solvers = {"Causal()": dmft.Causal(replicas=2)} | ensembles((128, 32), (512, 8), (1024, 2))
+    truth = dmft.FiniteWidth(width=2048, replicas=16)
+    with warnings.catch_warnings(action="ignore"):  # that it is dense
+        compare("2 ReLU layers, MNIST", (dmft.MLP(depth=2), tasks, training), 0.02, truth, solvers)
+
+
+def fixed_point() -> None:
+    truth = run(problem(), dmft.Causal(samples=8192, replicas=8, rank=96), 1000)["outputs"]
+    solvers = dict(FixedPoint=dmft.FixedPoint(replicas=1), Causal=dmft.Causal(replicas=1))
+    found = in_turns({n: functools.partial(run, problem(), s) for n, s in solvers.items()}, 3)
+    rows = []
+    for name, pairs in found.items():
+        seconds, results = zip(*pairs, strict=True)
+        error, spread = rms_error([result["outputs"] for result in results], truth.mean(axis=0))
+        iterations = [int(one["iterations"][0]) for one in results if "iterations" in one]
+        rows.append([name, quartiles(seconds), f"{iterations}", f"{error:.4f} ± {spread:.4f}"])
+    show("One replica of 2,048 samples", ["solver", "warm (s)", "iterations", "RMS error"], rows)
 
 
 def measure_paper(arrays: list) -> Timing:
@@ -132,4 +160,4 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, race, paper, growth)
+    run_parts(__doc__, race, minibatches, fixed_point, paper, growth)

@@ -103,6 +103,28 @@ def _convolve(spectrum: Array, x: Array) -> Array:
     return jax.lax.optimization_barrier(result.ravel()).reshape(result.shape)
 
 
+class Conditioned(Matrix):
+    """A matrix with new images for some orthonormal `directions`, and `base`'s for all others.
+
+    A Gaussian matrix's images of them are independent standard normals. So it keeps its law when
+    they are replaced by others, which can be spread evenly.
+    """
+
+    base: Matrix
+    directions: Float[Array, "direction sample"]
+    corrections: Float[Array, "direction sample"]  # the new images, less `base`'s
+
+    def apply(self, x: Field) -> Field:
+        return self.base.apply(x) + _through(x, self.directions, self.corrections)
+
+    def transpose(self, g: Backward) -> Backward:
+        return self.base.transpose(g) + _through(g, self.corrections, self.directions)
+
+
+def _through(x: Array, inward: Array, outward: Array) -> Array:
+    return contract("...k,ks->...s", contract("...s,ks->...k", x, inward) / x.shape[-1], outward)
+
+
 class SampledCoupling(Coupling):
     """W₀ as a matrix, and M = learnedᵀ U / S on the basis U of the features that it has met.
 

@@ -60,6 +60,14 @@ class InitialNetwork(eqx.Module):
         return untrained_network(self.network, self.input, hidden, first, readout, biases)
 
 
+def next_field(
+    network: Network, coupling: Coupling, bias: Float[Array, " sample"], below: Field
+) -> tuple[Field, Field]:
+    """Return an untrained layer's h₀, and its branch W₀ φ(h₀) + σb b₀."""
+    branch = coupling.initial(network.activation(below)) + hidden_scales(network)[1] * bias
+    return network._hidden_layer.forward(below, branch), branch
+
+
 def untrained_network(
     network: Network,
     input: InputCoupling,
@@ -68,11 +76,11 @@ def untrained_network(
     readout: Float[Array, "output sample"],
     biases: tuple[Float[Array, " sample"], ...],
 ) -> InitialNetwork:
-    """Pass the `first` layer's h₀ up through the others, whose branches are W₀ φ(h₀) + σb b₀."""
+    """Pass the `first` layer's h₀ up through the others."""
     fields, branches = [first], []
     for coupling, bias in zip(hidden, biases, strict=True):
-        branch = coupling.initial(network.activation(fields[-1])) + hidden_scales(network)[1] * bias
-        fields.append(network._hidden_layer.forward(fields[-1], branch))
+        field, branch = next_field(network, coupling, bias, fields[-1])
+        fields.append(field)
         branches.append(branch)
     return InitialNetwork(network, input, hidden, tuple(fields), readout, biases, tuple(branches))
 

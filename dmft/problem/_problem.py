@@ -19,7 +19,7 @@ from ._schedules import per_phase
 from ._spaces import Space
 from ._standard import StandardMLP
 from ._tasks import Task
-from ._training import GradientDescent, GradientFlow, Phase, Training, phase_rates
+from ._training import GradientDescent, GradientFlow, Phase, SteppedFlow, Training, phase_rates
 
 SPLITS = ("train", "test", "validation")
 
@@ -209,6 +209,7 @@ def _hyperparameters(
         pull = pull * (continued | (np.arange(phases) > 0))
     epochs = [max(1.0, max(counts) / (size or np.inf)) for counts in groups]
     has_state = training.momentum is not None or training.optimizer is not None
+    has_state |= isinstance(training, SteppedFlow)
     return Hyperparameters(
         momentum=each(training.momentum),
         weight_decay=each(training.weight_decay),

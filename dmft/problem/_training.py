@@ -209,6 +209,10 @@ class GradientDescent(eqx.Module):
         )
 
 
+class SteppedFlow(GradientDescent):
+    """Gradient flow in steps of second order, whose lengths are the learning rates."""
+
+
 def phase_rates(training: GradientDescent, steps: Sequence[int]) -> list[Array]:
     """Each phase's rate: a scalar, or an array over its steps."""
     rate = training.learning_rate
@@ -236,7 +240,8 @@ class GradientFlow(eqx.Module):
         duration: one value, or one per phase.
         loss, phases: as for `GradientDescent`.
         rtol, atol: the integrator's tolerances. By default both are 1e-4 for solvers that
-            sample, which is far below their error bars, and 1e-6 for `Exact`.
+            sample, which is far below their error bars, and 1e-6 for `Exact`. `FixedPoint` reads
+            `rtol` alone, as the error of its grid relative to the targets: by default 1e-3.
         max_steps: the most steps that the integrator may take between two records.
         reverse_only: give up `jvp`, for a `grad` that is several times faster.
     """

@@ -1,4 +1,4 @@
-"""Gradient descent, with or without momentum."""
+"""Gradient descent, with or without momentum, and its form of second order."""
 
 from typing import ClassVar
 
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
+from ..problem._arrays import divide
 from ..problem._protocol import StepInfo
 from ..problem._spaces import Space
 from ._base import UpdateRule
@@ -28,3 +29,18 @@ class Descent(UpdateRule):
         if self.has_momentum:
             gradient = state = optax.tree.add_scale(gradient, info.hyperparameters.momentum, state)
         return jax.tree.map(jnp.negative, gradient), state
+
+
+class AdamsBashforth(Descent):
+    """Step along the gradient, extrapolated from the last step to the middle of this one."""
+
+    def init(self, parameters: PyTree) -> PyTree:
+        return optax.tree.zeros_like(parameters), jnp.zeros(())
+
+    def update(
+        self, state: PyTree, gradient: PyTree, parameters: PyTree, info: StepInfo
+    ) -> tuple[PyTree, PyTree]:
+        last, length = state
+        ahead = jnp.where(length > 0, divide(info.rate, 2 * length), 0)
+        update = jax.tree.map(lambda new, old: -new - ahead * (new - old), gradient, last)
+        return update, (gradient, info.rate)

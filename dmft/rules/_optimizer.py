@@ -20,9 +20,10 @@ from ..problem._batch import Batch
 from ..problem._losses import Outputs
 from ..problem._problem import Problem
 from ..problem._protocol import Hyperparameters, StepInfo
+from ..problem._training import SteppedFlow
 from ..problem._units import UnitCoordinates
 from ._base import UpdateRule
-from ._descent import Descent
+from ._descent import AdamsBashforth, Descent
 from ._mup import MuP, MuPInUnits
 from ._optax import RawOptax
 from ._units import MethodInUnits, RuleInUnits
@@ -189,7 +190,9 @@ def optimizer_of(
     given = problem.hyperparameters if hyperparameters is None else hyperparameters
     richness, chosen = problem.network.richness, problem.optimizer
     rule: UpdateRule = Descent(given.momentum is not None)
-    if chosen is not None:
+    if isinstance(problem.training, SteppedFlow):
+        rule = AdamsBashforth()
+    elif chosen is not None:
         assert units is not None and initial is not None
         if isinstance(chosen, MuP):
             rule = MuPInUnits.of(chosen, units, initial, is_limit)

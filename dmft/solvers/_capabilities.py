@@ -14,7 +14,7 @@ from ..problem._networks import ConvNet, Network
 from ..problem._problem import Problem
 from ..problem._spaces import Space
 from ..problem._standard import StandardMLP
-from ..problem._training import GradientDescent, GradientFlow, Training
+from ..problem._training import GradientDescent, GradientFlow, SteppedFlow, Training
 from ..rules._base import UpdateRule
 from ..rules._mup import MuP
 from ..training._record import Record
@@ -60,13 +60,18 @@ _NOT_EXACT = (
     "also solves richness 0 and linear networks"
 )
 FEATURES = (
+    Feature("`GradientFlow`", lambda r: True, {}),
     Feature(
-        "`GradientFlow`",
-        lambda r: isinstance(r.problem.training, GradientFlow),
-        _all(
+        "`GradientFlow`, with a checkpoint or `start=`",
+        lambda r: (
+            isinstance(r.problem.training, GradientFlow | SteppedFlow)
+            and (r.record.checkpoint or r.problem.start is not None)
+        ),
+        {EXACT: _NOT_EXACT}
+        | _all(
             (WINDOWS, TWO_TIME),
-            "FixedPoint iterates on a grid of steps, so it cannot take GradientFlow: use Causal, "
-            "or GradientDescent with a small learning rate",
+            "FixedPoint takes GradientFlow only as a whole, with no checkpoint or `start`: train "
+            "all the tasks in one solve, or use Causal",
         ),
     ),
     Feature(

@@ -23,12 +23,14 @@ class Origin(eqx.Module):
         directions: those of the inputs that get the most even noise.
         carried: the examples for which neurons hold coefficients, if they hold no weights.
         schedule: on two-time kernels, all the steps so far. They stand in for a state.
+        even_inputs: those whose initial fields are spread evenly in the deeper layers too.
     """
 
     key: PRNGKeyArray
     directions: Float[Array, "direction input"] | None = None
     carried: Float[Array, "carried input+1"] | None = None
     schedule: PyTree = None
+    even_inputs: Float[Array, "example input"] | None = None
 
 
 class Checkpoint(eqx.Module):
@@ -59,6 +61,7 @@ class Checkpoint(eqx.Module):
     uninterrupted: bool = eqx.field(static=True, default=False)
     methods: tuple[str, ...] = eqx.field(static=True, default=())
     kept: KeptExamples | None = None
+    even_inputs: Float[Array, "example input"] | None = None
 
     network = property(lambda self: self.settings.opened()[0])
     solver = property(lambda self: self.settings.opened()[1])
@@ -101,4 +104,5 @@ def make_checkpoint(
         phases=earlier_phases(problem.start) + problem.num_phases if batched else 0,
         methods=tuple(type(method).__name__ for method in problem.methods),
         kept=kept,
+        even_inputs=origin.even_inputs,
     )

@@ -28,8 +28,11 @@ def as_sampling_tolerance(value: float | None, replicas: int) -> float | None:
     return above_zero(value, "tolerance")
 
 
-def refined(solve: Callable[[Any], Solution], solver: Any) -> Solution:
-    """The bias falls as 1 / samples, so a quarter of them adds three times as much again."""
+def refined(solve: Callable[[Any], Solution], solver: Any) -> tuple[Any, Solution]:
+    """Return the solver that meets the tolerance, and its solution.
+
+    The bias falls as 1 / samples, so a quarter of them adds three times as much again.
+    """
     tolerance, solver = solver.tolerance, dataclasses.replace(solver, tolerance=None)
     if tolerance < 16 * precision():
         raise unreachable("tolerance", tolerance, 16 * precision())
@@ -41,18 +44,22 @@ def refined(solve: Callable[[Any], Solution], solver: Any) -> Solution:
                 "once outside them, and take the sizes from `solution.settings['solver']`."
             )
         if not solution.status:
-            return solution
+            return solver, solution
         variance = _mean_square(solution.outputs_stderr)
         error, bias = math.sqrt(variance.max()), 0.0
         if error <= tolerance:
+            if (truncation := _truncation(solve, solver, solution)) > tolerance / 2:
+                solver = dataclasses.replace(solver, rank_tolerance=solver.rank_tolerance / 2)
+                continue
             coarse = solve(dataclasses.replace(solver, samples=max(1, solver.samples // 4)))
             # The two share a key, and so some noise: the paired bar takes out what is left.
             gap = coarse.estimate(lambda a, b: a.outputs - b.outputs, solution)
             squares = _mean_square(gap.value) - _mean_square(gap.stderr)
             bias = math.sqrt(max(0, squares.max())) / 3 if coarse.status else math.inf
+            bias += truncation
             if bias <= tolerance:
                 found = dict(error=jnp.asarray(error), bias=jnp.asarray(bias))
-                return dataclasses.replace(solution, stats=solution.stats | found)
+                return solver, dataclasses.replace(solution, stats=solution.stats | found)
         solver = _larger(solver, (error / tolerance) ** 2, bias / tolerance)
         if solver.samples * solver.replicas > _MOST_SAMPLES:
             raise ValueError(
@@ -60,6 +67,15 @@ def refined(solve: Callable[[Any], Solution], solver: Any) -> Solution:
                 f"samples in all. The error bar is now {error:.2g}: raise `tolerance`, or give "
                 "`samples` and `replicas` in its place."
             )
+
+
+def _truncation(solve: Callable[[Any], Solution], solver: Any, solution: Solution) -> float:
+    """Bound the error of a truncated rank by the effect of doubling `rank_tolerance`."""
+    if not np.any(concrete_or_none(solution.stats.get("truncated", 0))):  # type: ignore[arg-type]
+        return 0.0
+    looser = solve(dataclasses.replace(solver, rank_tolerance=2 * solver.rank_tolerance))
+    gap = _mean_square(looser.outputs - solution.outputs).max()
+    return math.sqrt(gap) if looser.status else math.inf
 
 
 def _mean_square(values: Any) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The base noise. It is drawn in float32 and then cast, so a key means the same in float64."""
 
 import functools
-import operator
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from ..problem._arrays import contract
 
 # Later coordinates of a Sobol sequence are no more even than plain noise.
 SOBOL_DIMENSIONS = 256
+SAMPLES_PER_MATCHED = 16  # for each dimension whose covariance is matched
 
 
 def normal(key: PRNGKeyArray, *shape: int) -> Array:
@@ -86,13 +86,16 @@ def even_normal(key: PRNGKeyArray, dimensions: int, samples: int) -> Array:
     Where samples are plenty their covariance is matched too, which makes a linear network exact.
     """
     points = sobol(key, dimensions, samples)
-    matched = min(dimensions, samples // 16)
+    matched = min(dimensions, samples // SAMPLES_PER_MATCHED)
     if matched == 0:
         return points
-    head = points[:matched]
-    factor = jnp.linalg.cholesky(contract("is,js->ij", head, head) / samples)
-    whitening = solve_triangular(factor, jnp.eye(matched), lower=True)
-    return points.at[:matched].set(contract("ij,js->is", whitening, head))
+    return points.at[:matched].set(whitened(points[:matched]))
+
+
+def whitened(rows: Float[Array, "row sample"]) -> Float[Array, "row sample"]:
+    """Make the rows orthonormal under the mean over samples, in order."""
+    factor = jnp.linalg.cholesky(contract("is,js->ij", rows, rows) / rows.shape[1])
+    return contract("ij,js->is", solve_triangular(factor, jnp.eye(len(rows)), lower=True), rows)
 
 
 def principal_directions(x: Float[Array, "example input"]) -> Float[Array, "direction input"]:
@@ -113,10 +116,9 @@ def principal_directions(x: Float[Array, "example input"]) -> Float[Array, "dire
     return directions[:SOBOL_DIMENSIONS]
 
 
-def circulants(key: PRNGKeyArray, count: int, samples: int) -> tuple[Circulant, ...]:
-    """Draw them all at once, since each draw compiles to dozens of kernels."""
-    drawn = jax.vmap(lambda key: _circulant(key, samples))(jax.random.split(key, count))
-    return tuple(jax.tree.map(operator.itemgetter(number), drawn) for number in range(count))
+def circulants(key: PRNGKeyArray, count: int, samples: int) -> Circulant:
+    """Draw them all at once, along a leading axis, since a draw compiles to dozens of kernels."""
+    return jax.vmap(lambda key: _circulant(key, samples))(jax.random.split(key, count))
 
 
 def _circulant(key: PRNGKeyArray, samples: int) -> Circulant:

@@ -1,11 +1,10 @@
 """A long solve, run from the host a fraction of a second at a time.
 
-Between two segments the host can draw a progress bar, notice Ctrl-C, and save where it is. The
-compiled pieces are the driver's own, and hold no callback.
+Between two segments the host can draw a progress bar, notice Ctrl-C, save where it is, and give a
+rank more room. The compiled pieces are the driver's own, and hold no callback.
 """
 
 import dataclasses
-import functools
 import pathlib
 import sys
 import time
@@ -17,17 +16,20 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from ..problem._problem import Problem
+from ..problem._status import Code
 from ..results._settings import describe
 from ..results._solution import Solution
 from ..training._driver import Chunk, LoopState, advance, begin, chunks_of, finish
 from ..training._model import Model, Run
 from ..training._record import Record, Timeline
+from ._budget import refuse_if_too_large
 from ._checkpoint import Origin
 from ._compiled import bounded_jit, make_room_to_compile
 from ._sharding import is_spread, on_cpu, replica_key
 from ._snapshot import Snapshot
 from ._solver import Solver
-from ._stages import Settings, conclude, earlier_states, prepare, train_all, with_settings
+from ._stages import Settings, conclude, earlier_states, prepare, train_narrower, with_settings
+from .limit._resume import with_larger_rank
 
 _LONG = 1e11  # multiply-adds: some seconds on a CPU. A shorter solve is not worth the calls.
 _STEP_OVERHEAD = 1e5
@@ -60,21 +62,84 @@ def solve_in_segments(
     timeline: Timeline,
     key: PRNGKeyArray,
     monitor: Monitor,
-) -> Solution | None:
-    """Return None, having done no long work, if the solve is short or is being transformed."""
-    solver = settings[3]
+) -> tuple[Solver, Solution] | None:
+    """Return the solver, whose rank may have grown, and its solution.
+
+    Return None, having done no long work, if the solve is short or is being transformed.
+    """
+    network, tasks, training, solver, start = settings
     work = work_of(solver, shapes, record, timeline)
     # The new array shows a surrounding `jit` even where all the settings are constants.
     if work < _LONG or is_spread() or not _is_eager((settings, key, jnp.negative(1))):
         return None
     problem, origin = _prepare(settings, record, key)
     try:
-        runs = train_all(
-            functools.partial(_train, monitor), solver, problem, origin, record, timeline
-        )
+        given = problem, origin, record, timeline
+        solver, run = _train(monitor, solver, *given)
+        narrow = train_narrower(lambda *parts: _train(monitor, *parts)[1], solver, *given)
     except _TracedError:
         return None
-    return _conclude(settings, problem, origin, runs, record, timeline, key)
+    settings = network, tasks, training, solver, start
+    return solver, _conclude(settings, problem, origin, (run, narrow), record, timeline, key)
+
+
+class _SegmentedRun:
+    """One solver's way through its groups of replicas, and through the chunks of each.
+
+    A group is one replica on a CPU, and all of them on an accelerator.
+    """
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        solver: Solver,
+        problem: Problem,
+        origin: Origin,
+        record: Record,
+        timeline: Timeline,
+    ):
+        self.solver, self.problem, self.origin = solver, problem, origin
+        self.record, self.timeline, self.chunks = record, timeline, chunks_of(timeline)[0]
+        self.size = 1 if on_cpu() else solver._replicas
+        identity = repr((describe(solver=solver).text, record, timeline))
+        self.snapshot = Snapshot(monitor.snapshots, identity)
+        self.begin(0)
+        self.carry = self.advanced(0)  # this compiles, which must not count towards the estimate
+        self.blank = self.run()
+        self.runs, carry, place = self.snapshot.read(self.blank, self.carry)
+        if self.runs:
+            self.begin(len(self.runs))
+        self.carry, self.place = carry, place
+
+    def begin(self, group: int) -> None:
+        numbers = np.arange(group * self.size, (group + 1) * self.size)
+        given = self.solver, self.problem, self.origin, self.record, self.timeline
+        self.model, self.carry = _wait(_begin(*given, numbers))
+        self.place = 0
+
+    def advanced(self, stop: int) -> LoopState:
+        given = self.model, self.record, self.timeline, self.chunks, self.carry
+        return _wait(_advance(*given, np.array([self.place, stop])))
+
+    def run(self) -> Run:
+        return _finish(self.model, self.record, self.timeline, self.carry)
+
+    @property
+    def is_last(self) -> bool:
+        groups = self.solver._replicas // self.size
+        return self.place == len(self.chunks.length) and len(self.runs) + 1 == groups
+
+    def take_over(self, other: "_SegmentedRun") -> None:
+        """Go on from where a run of smaller rank stands, unless a snapshot is further on."""
+        state = with_larger_rank(other.carry.state, self.carry.state)
+        is_ahead = (len(self.runs), self.place) > (len(other.runs), other.place)
+        room = self.blank.state
+        kept = [run.state and room and with_larger_rank(run.state, room) for run in other.runs]
+        if is_ahead or state is None or (self.record.checkpoint and not all(kept)):
+            return
+        self.runs = [dataclasses.replace(r, state=s) for r, s in zip(other.runs, kept, strict=True)]
+        self.begin(len(self.runs))
+        self.carry, self.place = other.carry._replace(state=state), other.place
 
 
 def _train(
@@ -84,49 +149,47 @@ def _train(
     origin: Origin,
     record: Record,
     timeline: Timeline,
-) -> Run:
-    """Train the replicas in groups: one at a time on a CPU, and all at once on an accelerator."""
+) -> tuple[Solver, Run]:
     from tqdm import tqdm
 
-    size, chunks = 1 if on_cpu() else solver._replicas, chunks_of(timeline)[0]
-    groups, lengths = solver._replicas // size, np.asarray(chunks.length, float)
+    lengths, count = np.asarray(chunks_of(timeline)[0].length, float), 1
     shares = np.cumsum([0, *lengths]) / max(lengths.sum(), 1)
-    snapshot = Snapshot(monitor.snapshots, repr((describe(solver=solver).text, record, timeline)))
-
-    def draw(group: int) -> tuple[Model, LoopState]:
-        numbers = np.arange(group * size, (group + 1) * size)
-        return _wait(_begin(solver, problem, origin, record, timeline, numbers))
-
-    def run_chunks(start: int, stop: int) -> LoopState:
-        return _wait(_advance(model, record, timeline, chunks, carry, np.array([start, stop])))
-
     with tqdm(
-        total=groups,
+        total=1,
         desc=type(solver).__name__,
         bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left",
         disable=not (monitor.progress and (sys.stderr.isatty() or "ipykernel" in sys.modules)),
         leave=False,
     ) as bar:
-        model, carry = draw(0)
-        carry = run_chunks(0, 0)  # this compiles, which must not count towards the estimate
-        runs, carry, place = snapshot.read(_finish(model, record, timeline, carry), carry)
-        model, count = draw(len(runs))[0] if runs else model, 1
-        bar.initial = bar.n = bar.last_print_n = len(runs) + shares[place]
-        bar.unpause()
-        while place < len(lengths) or len(runs) + 1 < groups:
-            if place == len(lengths):
-                runs.append(_finish(model, record, timeline, carry))
-                (model, carry), place = draw(len(runs)), 0
-            stop, clock = min(place + count, len(lengths)), time.monotonic()
-            carry = run_chunks(place, stop)
-            speed = (stop - place) / max(time.monotonic() - clock, 1e-4)
-            place, count = stop, int(np.clip(speed * _SEGMENT_SECONDS, 1, 4 * count))
-            bar.update(min(len(runs) + shares[place], groups) - bar.n)
-            snapshot.write(
-                runs, carry, place, is_last=place == len(lengths) and len(runs) + 1 == groups
+        current = _SegmentedRun(monitor, solver, problem, origin, record, timeline)
+
+        def done() -> float:
+            return min(
+                (len(current.runs) + shares[current.place]) * current.size / solver._replicas, 1
             )
-    runs.append(_finish(model, record, timeline, carry))
-    return runs[0] if size > 1 else jax.tree.map(_stack, *runs)
+
+        bar.initial = bar.n = bar.last_print_n = done()
+        bar.unpause()
+        while not current.is_last:
+            if current.place == len(lengths):
+                current.runs.append(current.run())
+                current.begin(len(current.runs))
+            stop, clock = min(current.place + count, len(lengths)), time.monotonic()
+            carry = current.advanced(stop)
+            is_full = np.any(np.asarray(carry.status.code) == Code.RANK_EXHAUSTED)
+            if is_full and (larger := solver._enlarged(problem)) is not None:
+                refuse_if_too_large(larger._bytes(problem, record), larger._advice(problem, record))
+                solver, smaller = larger, current
+                current = _SegmentedRun(monitor, solver, problem, origin, record, timeline)
+                current.take_over(smaller)
+                continue
+            speed = (stop - current.place) / max(time.monotonic() - clock, 1e-4)
+            count = int(np.clip(speed * _SEGMENT_SECONDS, 1, 4 * count))
+            current.carry, current.place = carry, stop
+            bar.update(done() - bar.n)
+            current.snapshot.write(current.runs, carry, stop, is_last=current.is_last)
+    runs = [*current.runs, current.run()]
+    return solver, runs[0] if current.size > 1 else jax.tree.map(_stack, *runs)
 
 
 def _stack(*parts: Array) -> Array | np.ndarray:

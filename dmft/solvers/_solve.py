@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
@@ -30,9 +31,11 @@ from ._second_order import first_order_only
 from ._segments import Monitor, solve_in_segments
 from ._sharding import check_mesh
 from ._solver import Solver
-from ._stages import Settings, conclude, prepare, train_all, train_replicas, with_settings
+from ._stages import Settings, conclude, prepare, train_narrower, train_replicas, with_settings
 from ._width import warn_if_far_from_the_limit
 from .causal._solver import Causal, default_samples
+from .fixed_point._grid import as_stepped, with_flow_steps
+from .fixed_point._solver import FixedPoint
 
 
 def solve(
@@ -111,23 +114,34 @@ def solve_under(
     elif keep_optimizer_state:
         raise ValueError("`keep_optimizer_state` needs a `start` to take the state from")
     solver = Causal(samples=default_samples(network)) if solver is None else solver
-    key = as_key(key)
+    key, flow, asked = as_key(key), training, record
+    if isinstance(solver, FixedPoint) and isinstance(flow, GradientFlow):
+        _plan((network, tasks, flow, solver, checkpoint), record)  # to refuse before any work
+        solver = with_flow_steps(solve, network, tasks, flow, solver, record, key)
+    training, record = as_stepped(tasks, training, solver, record)
 
     def attempt(solver: Solver, training: Training = training) -> Solution:
         while True:
             settings = network, tasks, training, solver, checkpoint
             shapes, marks, notes, _ = _plan(settings, record)
-            solution = solve_in_segments(settings, shapes, record, marks, key, monitor)
-            solution = solution or _solve(settings, record, marks, key)
-            solution = dataclasses.replace(solution, notes=notes)
+            if long := solve_in_segments(settings, shapes, record, marks, key, monitor):
+                solver, solution = long
+                return dataclasses.replace(solution, notes=solver._check(shapes, record))
+            # One program cannot grow its rank, but it is short: starting again costs little.
+            solution = dataclasses.replace(_solve(settings, record, marks, key), notes=notes)
             larger = solver._enlarged(shapes)
             if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
                 return solution
             solver = larger
 
-    solution = refined(attempt, solver) if getattr(solver, "tolerance", None) else attempt(solver)
+    refines = getattr(solver, "tolerance", None)
+    sized, solution = refined(attempt, solver) if refines else (solver, attempt(solver))
     if _is(solution.status, Code.DIVERGED):
         solution = with_cause(solution, training, lambda other: attempt(solver, other))
+    if training is not flow:
+        steps = jnp.arange(len(solution.steps))
+        solved = network, tasks, flow, sized, None
+        solution = with_settings(dataclasses.replace(solution, steps=steps), solved, asked, key)
     for text in solution.notes:
         warnings.warn(text, stacklevel=3)
     warn_if_nothing_learned(solution)
@@ -158,6 +172,7 @@ def _plan(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[
     if isinstance(training, GradientFlow) and (training.rtol or 1) < 4 * precision():
         raise unreachable("rtol", training.rtol, 4 * precision())
     check_mesh(solver)
+    training, record = as_stepped(tasks, training, solver, record)
     shapes = eqx.filter_eval_shape(_assemble, solver._network(network), tasks, training, checkpoint)
     shapes = in_cheapest_space(shapes, solver._equations)
     check_capabilities(solver._column(shapes, record), Request(shapes, record, solver._equations))
@@ -179,7 +194,8 @@ _assemble = bounded_jit(assemble)  # for its cache of traces
 def _solve(settings: Settings, record: Record, marks: Timeline, key: PRNGKeyArray) -> Solution:
     def core(settings: Settings, key: PRNGKeyArray) -> Solution:
         problem, origin = prepare(settings, record, key)
-        runs = train_all(train_replicas, settings[3], problem, origin, record, marks)
+        given = settings[3], problem, origin, record, marks
+        runs = train_replicas(*given), train_narrower(train_replicas, *given)
         return conclude(settings, problem, origin, runs, record, marks)
 
     make_room_to_compile()  # here, so that a warm solve does not pay for it

@@ -54,20 +54,19 @@ def train_replicas(
     return over_replicas(replica, origin.key, solver._replicas, earlier_states(problem))
 
 
-def train_all(
+def train_narrower(
     train: Train,
     solver: Solver,
     problem: Problem,
     origin: Origin,
     record: Record,
     timeline: Timeline,
-) -> tuple[Run, Run | None]:
-    """Return the replicas' runs, and narrower ones where the solver reads its bias from them."""
-    run, narrower = train(solver, problem, origin, record, timeline), solver._narrower(problem)
-    if narrower is None:
-        return run, None
+) -> Run | None:
+    """Return the runs of narrower replicas, where the solver reads its bias from them."""
+    if (narrower := solver._narrower(problem)) is None:
+        return None
     bare = Record(probe=record.probe, current_task=record.current_task)
-    return run, train(*_for_narrow_run(solver, (narrower, problem, origin)), bare, timeline)
+    return train(*_for_narrow_run(solver, (narrower, problem, origin)), bare, timeline)
 
 
 def _for_narrow_run(solver: Solver, tree: Tree) -> Tree:

@@ -47,8 +47,12 @@ MISTAKES = {
     "Cross-entropy needs at least two outputs": lambda: solve(loss="cross_entropy"),
     "probabilities": lambda: solve(Task(X, X), loss="cross_entropy"),
     "`samples` must be at least 1": lambda: dmft.Causal(samples=0),
-    "cannot take GradientFlow": lambda: dmft.solve(
-        MLP(), TASKS, GradientFlow(duration=1), dmft.FixedPoint()
+    "takes GradientFlow only as a whole": lambda: dmft.solve(
+        MLP(),
+        TASKS,
+        GradientFlow(duration=1),
+        dmft.FixedPoint(),
+        record=dmft.Record(checkpoint=True),
     ),
     "`rtol`=1e-12 is finer than float32": lambda: dmft.solve(
         MLP(), TASKS, GradientFlow(duration=1, rtol=1e-12)

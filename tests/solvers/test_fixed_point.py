@@ -117,6 +117,38 @@ def test_two_time_kernels_and_responses_at_depth():
     assert response[1, 0, 0, 0] == approx(0.5 * y[0] / 2 * square * slopes, rel=0.15)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [1, pytest.param(2, marks=pytest.mark.optimized)])
+def test_gradient_flow_meets_the_exact_solution(depth):
+    problem = dmft.MLP(depth=depth, activation="linear"), random_tasks((2, 2))
+    flow, record = dmft.GradientFlow(duration=(2, 1), rtol=3e-3), dmft.Record(times=(0.3, 2.5))
+    exact = dmft.solve(*problem, dmft.GradientFlow(duration=(2, 1)), dmft.Exact(), record=record)
+    found = dmft.solve(*problem, flow, dmft.FixedPoint(samples=1024, replicas=8), record=record)
+    np.testing.assert_allclose(found.times, exact.times, atol=1e-5)
+    np.testing.assert_array_equal(found.steps, exact.steps)
+    assert found.settings["training"]["rtol"] == 3e-3
+    assert found.settings["solver"]["flow_steps"] >= 16
+    assert rms(found.outputs, exact.outputs) < 3e-3 + 2 * rms(found.outputs_stderr)
+
+
+@pytest.mark.slow
+def test_the_grid_of_a_flow_is_of_second_order_and_has_a_gradient():
+    def old_loss(duration, solver):
+        network, flow = dmft.MLP(activation="tanh"), dmft.GradientFlow(duration=duration)
+        return dmft.solve(network, random_tasks(), flow, solver, record=ENDS).loss_matrix[-1, 0]
+
+    truth = old_loss(4.0, dmft.Causal(**SMALL))
+    coarse, fine = (
+        dmft.FixedPoint(flow_steps=n, residual_tolerance=1e-5, **SMALL) for n in (8, 24)
+    )
+    value, slope = jax.value_and_grad(old_loss)(4.0, fine)
+    assert abs(value - truth) < abs(old_loss(4.0, coarse) - truth) / 6
+    above, below = (old_loss(duration, dmft.Causal(**SMALL)) for duration in (4.2, 3.8))
+    assert float(slope) == pytest.approx(float(above - below) / 0.4, rel=0.03)
+    with pytest.raises(ValueError, match="pass the `flow_steps`"):
+        jax.jit(lambda duration: old_loss(duration, dmft.FixedPoint(**SMALL)))(4.0)
+
+
 def test_a_problem_too_large_for_two_time_kernels_is_refused():
     training = dmft.GradientDescent(learning_rate=0.1, steps=500)
     with pytest.raises(MemoryError, match=r"TB of memory.*500 examples × 1,000 steps.*Causal"):

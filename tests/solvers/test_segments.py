@@ -65,6 +65,25 @@ def test_segments_give_the_one_programs_answer(
     np.testing.assert_allclose(*(dmft.predict(s, x).value for s in (found, expected)), atol=1e-4)
 
 
+@slow
+@pytest.mark.filterwarnings("ignore:.*dense matrices")
+@pytest.mark.parametrize(("samples", "on_cpu"), [(256, True), (48, False)])
+def test_a_rank_grows_where_it_ran_out(samples, on_cpu, segmented, monkeypatch):
+    """With 48 samples it turns dense. Momentum and the pull hold learned weights of their own."""
+    training = dmft.GradientDescent(learning_rate=0.3, steps=12, momentum=0.3, pull=0.1)
+    problem = dmft.MLP(depth=2, activation="tanh", richness=1.5), random_tasks(), training
+    roomy, tight = (dmft.Causal(samples=samples, replicas=3, rank=rank) for rank in (100, 14))
+    expected, bounds = dmft.solve(*problem, roomy, record=RECORD), segmented()
+    monkeypatch.setattr(_segments, "on_cpu", lambda: on_cpu)
+    found = dmft.solve(*problem, tight, record=RECORD)
+    assert found.settings["solver"]["rank"] > 14
+    assert bounds.count([0, 1]) == (3 if on_cpu else 2)  # each group, or a narrower run, began once
+    assert bool(found.notes) == (found.width_bias is not None) == (samples == 48)
+    x = problem[1][0].x
+    np.testing.assert_allclose(found.outputs, expected.outputs, atol=2e-3)
+    np.testing.assert_allclose(*(dmft.predict(s, x).value for s in (found, expected)), atol=2e-3)
+
+
 def test_a_bar_shows_on_a_terminal_and_nowhere_else(segmented, capsys, monkeypatch):
     def run(**options):
         network = dmft.MLP(activation="tanh")

@@ -1,8 +1,9 @@
 """`tolerance=` adds work until the answer is that accurate."""
 
 import jax
+import numpy as np
 import pytest
-from cases import DESCENT, ENDS, random_tasks, reference, reference_error
+from cases import DESCENT, ENDS, random_tasks, reference, reference_error, rms
 
 import dmft
 
@@ -26,6 +27,24 @@ def test_many_replicas_do_not_hide_the_bias_of_a_tiny_population():
     assert plain.outputs_stderr.max() < 0.015 < reference_error(case, plain)
     solution = dmft.solve(*problem, dmft.Causal(**size, tolerance=0.015), record=ENDS)
     assert reference_error(case, solution) < 0.015
+
+
+@pytest.mark.slow
+def test_a_coarse_rank_is_refined_too():
+    """The examples are alike, so a coarse basis leaves out what tells them apart."""
+    rng = np.random.default_rng(0)
+    shared = rng.normal(size=16)
+    tasks = [
+        dmft.Task(shared + 0.5 * rng.normal(size=(5, 16)), rng.choice([-1.0, 1.0], 5))
+        for _ in range(2)
+    ]
+    network = dmft.MLP(depth=2, activation="linear", richness=2)
+    problem = network, tasks, dmft.GradientDescent(learning_rate=0.1, steps=40)
+    exact, size = dmft.solve(*problem, dmft.Exact(), record=ENDS), dict(replicas=16, samples=512)
+    plain = dmft.solve(*problem, dmft.Causal(**size, rank_tolerance=0.8), record=ENDS)
+    assert plain.outputs_stderr.max() < 0.01 < rms(plain.outputs, exact.outputs)
+    solver = dmft.Causal(**size, rank_tolerance=0.8, tolerance=0.01)
+    assert rms(dmft.solve(*problem, solver, record=ENDS).outputs, exact.outputs) < 0.01
 
 
 def test_what_cannot_be_reached_is_refused():

@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import equinox as eqx
-import jax
 from jaxtyping import PRNGKeyArray
 
 from ...equations._saddle_point import SaddlePoint
@@ -19,14 +18,13 @@ from ...training._state import TrainState
 from .._budget import population_bytes, population_cost
 from .._checkpoint import Origin
 from .._refine import as_sampling_tolerance
-from .._sampling import circulants
 from .._solver import Solver, as_equations
 from ..finite._network import RealNetwork
-from ..limit._inputs import draw_outer_layers
 from ..limit._population import Population
 from ..limit._resume import earlier_rank, was_dense
 from ..limit._solver import DEFAULT_REPLICAS, DEFAULT_SAMPLES, SamplingSolver
 from ._channels import DEFAULT_CHANNELS, SampledChannels
+from ._layers import draw_layers, even_inputs
 
 # A narrower run adds less noise to the extrapolation, and more bias of second order.
 _WIDTH_RATIO = 4
@@ -40,8 +38,9 @@ class Causal(SamplingSolver):
         samples: neurons in each layer of each population. Powers of 2 are the most accurate. With
             convolutions they are channels, of which 64 to 256 are affordable on a CPU.
         replicas: independent populations, whose scatter gives the error bars.
-        tolerance: grow both until the outputs' standard error, and their estimated bias, are under
-            this in RMS at every record. `stats` then has that `error` and `bias`.
+        tolerance: grow both, and tighten `rank_tolerance`, until the outputs' standard error and
+            their estimated bias are under this in RMS at every record. `stats` then has that
+            `error` and `bias`.
         extrapolate: remove the outputs' bias of order 1 / `samples`, by training every replica
             with a quarter of the samples too. It widens the error bars by about half.
         rank: at depth, room for so many directions in each layer's learned weights. By default
@@ -138,7 +137,8 @@ class Causal(SamplingSolver):
     def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
         if isinstance(problem.network, ConvNet):
             return Solver._origin(self, problem, record, key)
-        return super()._origin(problem, record, key)
+        origin = super()._origin(problem, record, key)
+        return dataclasses.replace(origin, even_inputs=even_inputs(problem, self.samples))
 
     def _dense(self, problem: Problem) -> bool:
         return problem.network.depth > 1 and self._capacity(problem) is None
@@ -150,8 +150,13 @@ class Causal(SamplingSolver):
 
     def _narrower(self, problem: Problem) -> "Causal | None":
         if self.extrapolate:
-            samples = self.samples // _WIDTH_RATIO
-            return dataclasses.replace(self, samples=samples, extrapolate=False)
+            # The truncation's error is of second order, so it then grows as the width's does.
+            return dataclasses.replace(
+                self,
+                samples=self.samples // _WIDTH_RATIO,
+                rank_tolerance=self.rank_tolerance * _WIDTH_RATIO**0.5,
+                extrapolate=False,
+            )
         if not self._dense(problem) or self.samples < 2 or problem.start is not None:
             return None
         return dataclasses.replace(self, samples=self.samples // 2, rank=self.samples)
@@ -168,16 +173,8 @@ class Causal(SamplingSolver):
             channels = SampledChannels(problem)
             weights = channels.initialize(self.samples, key)
             return RealNetwork(problem, channels, self.equations, weights, earlier)
-        assert origin.directions is not None
-        return Population(
-            problem,
-            self.equations,
-            draw_outer_layers(problem, origin.directions, self.samples, key),
-            circulants(jax.random.fold_in(key, 1), problem.network.depth - 1, self.samples),
-            self._capacity(problem),
-            self.rank_tolerance,
-            earlier,
-        )
+        layers, rank = draw_layers(problem, origin, self.samples, key), self._capacity(problem)
+        return Population(problem, self.equations, *layers, rank, self.rank_tolerance, earlier)
 
 
 def default_samples(network: Network) -> int:

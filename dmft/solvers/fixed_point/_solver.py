@@ -51,6 +51,8 @@ class FixedPoint(SamplingSolver):
         window: the steps that are solved together at first. By default 20, or all of them where
             there are two-time kernels.
         adapt: whether a window shrinks when its residual grows, and lengthens when it is easy.
+        flow_steps: the steps into which each phase of a `GradientFlow` is cut. By default, as many
+            as its `rtol` needs. That choice cannot be made under `jit` or `vmap`.
         equations: a `SaddlePoint`, to solve a variant of the equations.
     """
 
@@ -61,6 +63,7 @@ class FixedPoint(SamplingSolver):
     max_iterations: int = eqx.field(static=True)
     window: int | None = eqx.field(static=True)
     adapt: bool = eqx.field(static=True)
+    flow_steps: int | None = eqx.field(static=True)
     equations: SaddlePoint
 
     def __init__(
@@ -73,6 +76,7 @@ class FixedPoint(SamplingSolver):
         max_iterations: int = 40,
         window: int | None = None,
         adapt: bool = True,
+        flow_steps: int | None = None,
         equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
     ):
         self.samples = as_int(samples, "samples")
@@ -86,6 +90,7 @@ class FixedPoint(SamplingSolver):
         self.max_iterations = as_int(max_iterations, "max_iterations")
         self.window = None if window is None else as_int(window, "window")
         self.adapt = flag(adapt, "adapt")
+        self.flow_steps = None if flow_steps is None else as_int(flow_steps, "flow_steps")
         self.equations = as_equations(equations)
 
     def prepare(
@@ -111,6 +116,8 @@ class FixedPoint(SamplingSolver):
             ```
         """
         checked, in_steps = check(network, tasks, training)
+        if not isinstance(in_steps, GradientDescent):
+            raise ValueError("`prepare` lays out steps, so it takes GradientDescent only")
         problem = in_cheapest_space(assemble(network, checked, in_steps), self.equations)
         record = Record(two_time=True)
         # The caller calls the equations, whatever they override, and they refuse what they must.
