@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import dmft
 
@@ -24,10 +25,12 @@ from ._harness import (
 )
 
 
-def descent(tasks: list, solver: Any, rates: jax.Array, key: Any, **network: Any) -> jax.Array:
+def descent(
+    tasks: list, solver: Any, rates: jax.Array, key: Any, derivative: Any = None, **network: Any
+) -> jax.Array:
     training = dmft.GradientDescent(learning_rate=rates, steps=len(rates) // 2)
-    solution = dmft.solve(dmft.MLP(**network), tasks, training, solver, record=ENDS, key=key)
-    return solution.loss_matrix[-1, 0]
+    options = dict(record=ENDS, key=key, derivative=derivative)
+    return dmft.solve(dmft.MLP(**network), tasks, training, solver, **options).loss_matrix[-1, 0]
 
 
 def flow(
@@ -38,6 +41,13 @@ def flow(
     return solution.loss_matrix[-1, 0]
 
 
+def relu(derivative: Any) -> Any:
+    def loss(*given: Any, **network: Any) -> jax.Array:
+        return descent(*given, derivative, **network | dict(activation="relu"))
+
+    return loss
+
+
 def cost() -> None:
     paper, small = [dmft.Task(x, y) for x, y in paper_arrays()], random_tasks(5)
     long, short, times = jnp.full(2000, 0.25), jnp.full(100, 0.5), jnp.full(2, 25.0)
@@ -46,6 +56,8 @@ def cost() -> None:
         "Causal, paper": (descent, paper, causal, long, 1),
         "FixedPoint, paper, 400 steps": (descent, paper, iterated, long[:400], 1),
         "Causal, 3 layers": (descent, small, causal, short, 3),
+        "Causal, paper, ReLU, Crossings": (relu(dmft.Crossings()), paper, causal, long, 1),
+        "Causal, paper, ReLU, Smoothing": (relu(dmft.Smoothing()), paper, causal, long, 1),
         "flow, paper": (functools.partial(flow, False), paper, causal, times, 1),
         "reverse_only flow, paper": (functools.partial(flow, True), paper, causal, times, 1),
     }
@@ -60,15 +72,15 @@ def cost() -> None:
             np.array([t for t, _ in pairs]) for pairs in in_turns(runs, 3).values()
         )
         rows.append([name, *map(quartiles, (forward, backward, backward / forward))])
-    columns = ["tanh", "forward (s)", "gradient (s)", "ratio"]
+    columns = ["tanh, or as named", "forward (s)", "gradient (s)", "ratio"]
     show("The gradient in the whole schedule, or in a flow's durations", columns, rows)
 
 
 def measure_schedule(arrays: list, activation: str) -> Timing:
     tasks = [dmft.Task(x, y) for x, y in arrays]
-    loss = functools.partial(
-        descent, tasks, dmft.Causal(samples=4096, replicas=2), activation=activation
-    )
+    solver = dmft.Causal(samples=4096, replicas=2)
+    options = dict(derivative=dmft.Crossings(), activation=activation)
+    loss = functools.partial(descent, tasks, solver, **options)
     return once(lambda: jax.grad(loss)(jnp.full(2000, 0.25), 0))
 
 
@@ -89,35 +101,45 @@ def memory() -> None:
     )
 
 
+def bias_in(varied: str, network: dmft.MLP, tasks: list, training: Any, **options: Any) -> str:
+    """The slope of forgetting that an estimator predicts along itself, against the true one."""
+    first, second = tasks
+    ones = jnp.ones(len(second.x))
+    start = dict(schedule=jnp.ones(2 * training["steps"]), old=ones, new=ones, inputs=second.x)
+
+    def problem(value: jax.Array) -> tuple:
+        found = start | {varied: value}
+        old = dmft.Task(first.x, first.y, weights=found["old"])
+        new = dmft.Task(found["inputs"], second.y, weights=found["new"])
+        scaled = training | dict(learning_rate=training["learning_rate"] * found["schedule"])
+        return network, [old, new], dmft.GradientDescent(**scaled)
+
+    with warnings.catch_warnings(action="ignore"):
+        found = dmft.gradient(dmft.analysis.forgetting, problem, start[varied], step=0.1, **options)
+    return f"{100 * found.bias.value:+.0f} ± {100 * found.bias.stderr:.0f}"
+
+
 def bias() -> None:
-    """The slope that the array estimator predicts along itself, against the true dynamics'."""
-    paper = [dmft.Task(x, y) for x, y in paper_arrays()]
-    cases = [("random", random_tasks(5), 0.5, 60, 1, richness) for richness in (0.3, 1, 2)]
-    cases += [("random", random_tasks(5), 0.5, 20, 2, 1)]
-    cases += [("paper", paper, 1.0, 100, 1, 0.3)]
-    rows = []
-    for name, (first, second), rate, steps, depth, richness in cases:
-        start = dict(rates=jnp.full(2 * steps, rate), weights=jnp.ones(len(second.x)), x=second.x)
-        row = [name, f"{depth}", f"{richness:g}"]
-        for varied in start:
-
-            def problem(value: jax.Array) -> tuple:
-                found = start | {varied: value}  # noqa: B023
-                task = dmft.Task(found["x"], second.y, weights=found["weights"])  # noqa: B023
-                training = dmft.GradientDescent(learning_rate=found["rates"], steps=steps)  # noqa: B023
-                return dmft.MLP(depth=depth, richness=richness), [first, task], training  # noqa: B023
-
-            solver = dmft.Causal(samples=4096, replicas=1 if name == "paper" else 4)
-            with warnings.catch_warnings(action="ignore"):
-                found = dmft.gradient(
-                    dmft.analysis.forgetting, problem, start[varied], solver=solver, step=0.1
-                )
-            error = np.hypot(found.predicted.stderr, found.measured.stderr) / found.measured.value
-            off = found.predicted.value / found.measured.value - 1
-            row.append(f"{100 * off:+.0f} ± {100 * abs(error):.0f}")
-        rows.append(row)
-    columns = ["data", "depth", "richness", "schedule", "example weights", "inputs"]
-    show("ReLU: the bias of the gradient of forgetting in an array (%)", columns, rows)
+    paper, small = [dmft.Task(x, y) for x, y in paper_arrays()], random_tasks(5)
+    plain = dict(learning_rate=0.5, steps=60)
+    adam = dict(learning_rate=1.0, steps=30, optimizer=dmft.MuP(optax.adam(0.02, eps=1e-3)))
+    cases = {f"random, γ = {g:g}": (dmft.MLP(richness=g), small, plain) for g in (0.3, 1.0, 2.0)}
+    cases |= {
+        "random, 2 layers": (dmft.MLP(depth=2), small, plain | dict(steps=20)),
+        "MNIST, γ = 0.3": (dmft.MLP(richness=0.3), paper, dict(learning_rate=1.0, steps=100)),
+        "random, Adam": (dmft.MLP(), small, adam),
+    }
+    for way in (dmft.Crossings(), dmft.Smoothing()):
+        is_smoothing, rows = isinstance(way, dmft.Smoothing), []
+        columns = ["schedule", "new", "old", *["inputs"] * is_smoothing]
+        for name, (network, tasks, training) in cases.items():
+            if is_smoothing or training is not adam:
+                solver = dmft.Causal(samples=4096, replicas=1 if tasks is paper else 4)
+                given = network, tasks, training
+                cells = [bias_in(one, *given, solver=solver, derivative=way) for one in columns]
+                rows.append([name, *cells])
+        title = f"{type(way).__name__}: bias (%) in a schedule, each task's weights, and inputs"
+        show(title, ["problem", *columns], rows)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from .problem._training import GradientDescent, GradientFlow
 from .results._estimate import Estimate
 from .results._solution import Solution
 from .rules._mup import MuP
+from .solvers._derivatives import Crossings, Differences, Smoothing
 from .solvers._solve import solve
 from .solvers.causal._solver import Causal
 from .solvers.exact._solver import Exact
@@ -35,6 +36,8 @@ __all__ = [
     "CNN",
     "MLP",
     "Causal",
+    "Crossings",
+    "Differences",
     "Estimate",
     "Exact",
     "FiniteWidth",
@@ -46,6 +49,7 @@ __all__ = [
     "Record",
     "ResNet",
     "SaddlePoint",
+    "Smoothing",
     "Solution",
     "SolveError",
     "StandardMLP",

@@ -14,6 +14,8 @@ from ..problem._arrays import as_int, precision
 from ..problem._status import SolveError
 from ..problem._training import above_zero
 from ..results._estimate import Estimate, mean_of
+from ..solvers._derivatives import Derivative
+from ..solvers._differentiated import BiasedDerivativeWarning
 from ..solvers._sampling import as_key
 from ..solvers._solver import Solver
 from ..training._record import Record
@@ -30,6 +32,8 @@ class Gradient:
         predicted, measured: the objective's slope along the gradient, from the gradient and from
             a finite difference. `measured` is None where no solve nearby succeeded.
         passed: whether the two agree.
+        bias: `predicted` less `measured`, paired on the same draws, as a share of `measured`. It
+            is None where that is None or 0.
     """
 
     value: PyTree
@@ -38,6 +42,7 @@ class Gradient:
     predicted: Estimate
     measured: Estimate | None
     passed: bool
+    bias: Estimate | None = None
 
     def __str__(self) -> str:
         leaves = jax.tree.leaves_with_path(self.value), jax.tree.leaves(self.stderr)
@@ -48,7 +53,8 @@ class Gradient:
             ]
         verdict = "passed" if self.passed else "FAILED"
         check = f"check {verdict}: slope {self.predicted}, finite difference {self.measured}"
-        return "\n".join([f"objective: {self.objective}", *lines, check])
+        bias = [] if self.bias is None else [f"relative bias: {self.bias}"]
+        return "\n".join([f"objective: {self.objective}", *lines, *bias, check])
 
 
 def gradient(
@@ -58,6 +64,7 @@ def gradient(
     *,
     solver: Solver | None = None,
     record: Record = Record(per_phase=1),  # noqa: B008 (it is immutable)
+    derivative: Derivative | None = None,
     draws: int = 8,
     step: float = 0.05,
     tolerance: float = 0.1,
@@ -74,6 +81,7 @@ def gradient(
         settings: a number, an array, or any pytree of them.
         solver: `Causal(replicas=4)` by default.
         record: what the objective needs. By default the ends of the phases.
+        derivative: as for `solve`.
         draws: independent solves, whose scatter gives the error bars. `Exact` makes one.
         step: the largest relative move of a setting in the check.
         tolerance: the relative disagreement that the check allows beyond its error bar.
@@ -82,12 +90,14 @@ def gradient(
     Returns:
         The gradient and its standard error, arranged like `settings`, with the check's result.
     """
-    function, arrays = objective_of(objective, problem, settings, solver, record)
+    function, arrays = objective_of(objective, problem, settings, solver, record, derivative)
     step, tolerance = above_zero(step, "step"), above_zero(tolerance, "tolerance")
     draws = 1 if function.solver._exact else as_int(draws, "draws", minimum=2)
     keys = jax.random.split(as_key(key), draws)
     point, unravel = ravel_pytree(arrays)
-    found = [function.with_gradient(arrays, key) for key in keys]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", BiasedDerivativeWarning)  # the check measures it
+        found = [function.with_gradient(arrays, key) for key in keys]
     values = np.array([value for value, _ in found], float)
     slopes = np.array([ravel_pytree(slope)[0] for _, slope in found], float)
 
@@ -99,18 +109,21 @@ def gradient(
             for d, k, value in zip(directions, keys, values, strict=True)
         ]
     )
-    measured, passed = None, False
+    measured, passed, bias = None, False, None
     if np.isfinite(differences).all():
         measured, gap = _mean(differences[:, 0]), _mean(predicted - differences[:, 0])
         allowed = tolerance * abs(measured.value) + abs(differences[:, 1].mean())
         allowed += 16 * precision() * abs(values.mean()) / step
         low, high = gap.interval(0.99)
         passed = bool(low <= allowed and high >= -allowed)
+        if measured.value != 0:
+            # To first order, the scatter of a ratio of means is that of these numbers.
+            ratio = predicted.mean() / measured.value
+            bias = _mean(ratio - 1 + (predicted - ratio * differences[:, 0]) / measured.value)
     mean = _mean(slopes)
     assert mean.stderr is not None
-    result = Gradient(
-        unravel(mean.value), unravel(mean.stderr), _mean(values), _mean(predicted), measured, passed
-    )
+    check = _mean(predicted), measured, passed, bias
+    result = Gradient(unravel(mean.value), unravel(mean.stderr), _mean(values), *check)
     if not passed:
         warnings.warn(_complaint(result), stacklevel=2)
     return result
@@ -165,6 +178,6 @@ def _complaint(result: Gradient) -> str:
     return (
         f"The gradient fails its check: it predicts a slope of {result.predicted} along itself, "
         f"and a finite difference finds {result.measured}. Likely causes are an array of settings "
-        "under a kinked activation, an objective with steps (such as accuracy), and training at "
-        "the edge of stability."
+        "under a kinked activation (try `derivative=dmft.Differences()`), an objective with steps "
+        "(such as accuracy), and training at the edge of stability."
     )

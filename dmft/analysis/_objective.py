@@ -17,6 +17,7 @@ from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
 from ..results._estimate import Estimate
 from ..results._solution import Solution
+from ..solvers._derivatives import Derivative
 from ..solvers._solve import solve
 from ..solvers._solver import Solver
 from ..solvers.causal._solver import Causal
@@ -41,6 +42,7 @@ class Objective:
     fixed: PyTree
     solver: Solver
     record: Record
+    derivative: Derivative | None
 
     def settings(self, arrays: PyTree) -> PyTree:
         return eqx.combine(arrays, self.fixed)
@@ -52,9 +54,8 @@ class Objective:
         network, tasks, training = parts
         if isinstance(training, GradientFlow):
             training = dataclasses.replace(training, reverse_only=True)
-        return solve(
-            network, tasks, training, self.solver, record=self.record, key=key, progress=False
-        )
+        options: dict[str, Any] = dict(record=self.record, derivative=self.derivative)
+        return solve(network, tasks, training, self.solver, key=key, progress=False, **options)
 
     def score(self, solution: Solution) -> Scalar:
         found = self.quantity(solution)
@@ -78,7 +79,12 @@ class Objective:
 
 
 def objective_of(
-    quantity: Quantity, problem: Setup, settings: PyTree, solver: Solver | None, record: Record
+    quantity: Quantity,
+    problem: Setup,
+    settings: PyTree,
+    solver: Solver | None,
+    record: Record,
+    derivative: Derivative | None,
 ) -> tuple[Objective, PyTree]:
     """The objective, and the arrays of `settings` at which to start."""
     for name, function in (("objective", quantity), ("problem", problem)):
@@ -93,4 +99,4 @@ def objective_of(
     if not jax.tree.leaves(arrays):
         raise ValueError("`settings` holds no real number to differentiate")
     solver = Causal(replicas=_REPLICAS) if solver is None else solver
-    return Objective(quantity, problem, fixed, solver, record), arrays
+    return Objective(quantity, problem, fixed, solver, record, derivative), arrays

@@ -14,6 +14,7 @@ from ..problem._arrays import Scalar, as_int
 from ..problem._status import SolveError
 from ..results._estimate import Estimate
 from ..results._solution import Solution
+from ..solvers._derivatives import Derivative
 from ..solvers._sampling import as_key
 from ..solvers._solver import Solver
 from ..training._record import Record
@@ -62,6 +63,7 @@ def tune(
     optimizer: optax.GradientTransformation | None = None,
     solver: Solver | None = None,
     record: Record = Record(per_phase=1),  # noqa: B008 (it is immutable)
+    derivative: Derivative | None = None,
     final_replicas: int = 16,
     progress: bool = True,
     key: PRNGKeyArray | int | None = None,
@@ -72,7 +74,7 @@ def tune(
     slope is still steep at the end.
 
     Args:
-        objective, problem, settings, solver, record: as for `dmft.gradient`.
+        objective, problem, settings, solver, record, derivative: as for `dmft.gradient`.
         bounds: "positive", (low, high) with None for an open end, or those arranged like the
             settings, such as a dict for some of them. A setting with one bound moves in its
             logarithm, and one with two in its logit.
@@ -89,7 +91,7 @@ def tune(
     from rich.console import Console
     from rich.progress import Progress
 
-    function, start = objective_of(objective, problem, settings, solver, record)
+    function, start = objective_of(objective, problem, settings, solver, record, derivative)
     steps, judge = as_int(steps, "steps"), _with_replicas(function, final_replicas)
     limits = jax.tree.unflatten(jax.tree.structure(start), as_bounds(bounds, start))
     free = jax.tree.map(lambda leaf, limit: limit.free(leaf), start, limits)

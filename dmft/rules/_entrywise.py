@@ -122,8 +122,7 @@ def _without_derivative(function: Callable[[Array], Array]) -> Callable[[Array],
     def _(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
         raise ValueError(
             "This optimiser's steps jump, as those of sign descent and Lion do, so training has a "
-            "derivative only by differences. Those serve single numbers and arrays of up to 4: "
-            "build a longer array from so few, outside `solve`, and difference it yourself"
+            "derivative only by differences: pass `derivative=dmft.Differences()`"
         )
 
     return guarded

@@ -23,8 +23,10 @@ from ._budget import record_advice, record_bytes, refuse_if_too_large
 from ._capabilities import Request, as_solved, check_capabilities, in_cheapest_space
 from ._compiled import bounded_jit, make_room_to_compile
 from ._continuing import checkpoint_of, continuing, with_method_states, with_optimizer_state
+from ._derivatives import Derivative, Policy, is_differenced, policy_of
+from ._differentiated import when_differentiated
 from ._divergence import warn_if_weights_ran_away, with_cause
-from ._kinks import is_differenced, through_kinks
+from ._kinks import through_kinks
 from ._refine import refined
 from ._sampling import as_key
 from ._second_order import first_order_only
@@ -48,6 +50,7 @@ def solve(
     key: PRNGKeyArray | int | None = None,
     start: Solution | None = None,
     keep_optimizer_state: bool | None = None,
+    derivative: Derivative | None = None,
     throw: bool = True,
     progress: bool = True,
 ) -> Solution:
@@ -68,6 +71,9 @@ def solve(
         keep_optimizer_state: with `start`, whether the momentum or the optimiser's state carries
             on, and with it the stream of minibatches, so that two solves equal one. By default it
             starts afresh, with a warning that False silences. Methods always keep what they hold.
+        derivative: how arrays of settings are differentiated where training has kinks, as under
+            ReLU: `Differences()`, `Crossings()` or `Smoothing()`. By default up to 32 entries are
+            differenced, and more get one of the other two, with a warning about its bias.
         throw: whether a failure raises `SolveError`. If not, it is in `Solution.status`, and the
             records from the failure on are NaN.
         progress: whether a long solve shows a bar, on a terminal or in a notebook. There is none
@@ -84,9 +90,8 @@ def solve(
         ```
     """
     monitor = Monitor(flag(progress, "progress"))
-    return solve_under(
-        monitor, network, tasks, training, solver, record, key, start, keep_optimizer_state, throw
-    )
+    given = network, tasks, training, solver, record, key, start, keep_optimizer_state
+    return solve_under(monitor, *given, derivative, throw)
 
 
 def solve_under(
@@ -99,6 +104,7 @@ def solve_under(
     key: PRNGKeyArray | int | None,
     start: Solution | None = None,
     keep_optimizer_state: bool | None = None,
+    derivative: Derivative | None = None,
     throw: bool = True,
 ) -> Solution:
     """Do what `solve` does, with a `monitor` for what the host does during a long run."""
@@ -123,12 +129,16 @@ def solve_under(
     def attempt(solver: Solver, training: Training = training) -> Solution:
         while True:
             settings = network, tasks, training, solver, checkpoint
-            shapes, marks, notes, _ = _plan(settings, record)
+            shapes, marks, notes, size = _plan(settings, record)
+            policy = policy_of(derivative, solver, shapes, record)
+            when_differentiated(settings, record, marks, policy, size)
             if long := solve_in_segments(settings, shapes, record, marks, key, monitor):
                 solver, solution = long
                 return dataclasses.replace(solution, notes=solver._check(shapes, record))
             # One program cannot grow its rank, but it is short: starting again costs little.
-            solution = dataclasses.replace(_solve(settings, record, marks, key), notes=notes)
+            solution = dataclasses.replace(
+                _solve(settings, record, marks, policy, key), notes=notes
+            )
             larger = solver._enlarged(shapes)
             if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
                 return solution
@@ -191,7 +201,9 @@ _assemble = bounded_jit(assemble)  # for its cache of traces
 
 
 @bounded_jit
-def _solve(settings: Settings, record: Record, marks: Timeline, key: PRNGKeyArray) -> Solution:
+def _solve(
+    settings: Settings, record: Record, marks: Timeline, policy: Policy | None, key: PRNGKeyArray
+) -> Solution:
     def core(settings: Settings, key: PRNGKeyArray) -> Solution:
         problem, origin = prepare(settings, record, key)
         given = settings[3], problem, origin, record, marks
@@ -199,9 +211,10 @@ def _solve(settings: Settings, record: Record, marks: Timeline, key: PRNGKeyArra
         return conclude(settings, problem, origin, runs, record, marks)
 
     make_room_to_compile()  # here, so that a warm solve does not pay for it
-    network, _, training, solver, _ = settings
-    kinked = is_differenced(network, training) and not solver._exact
-    solution = through_kinks(settings, key, core=core) if kinked else core(settings, key)
+    if policy is None:
+        solution = core(settings, key)
+    else:
+        solution = through_kinks(settings, key, core=core, policy=policy)
     return with_settings(solution, settings, record, key)
 
 

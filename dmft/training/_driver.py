@@ -18,7 +18,6 @@ from ._model import Model, Observation, Run
 from ._probe import recorded_rows
 from ._record import Record, Timeline
 from ._state import TrainState, restored, storable
-from ._step import train_step
 
 # Outputs this many times the largest target have diverged, whether or not they have overflowed.
 _RUNAWAY = 1e4
@@ -201,10 +200,10 @@ def _descend(
         info = jax.tree.map(lambda values: values[index], infos)
         if stepwise:
             own, state = model.enter(carry[0], problem.minibatch(info.phase, info.step))
-            state, outputs = train_step(own, optimizer, state, info)
+            state, outputs = own.train(optimizer, state, info)
             state = own.leave(state)
         else:
-            state, outputs = train_step(batch_step, optimizer, carry[0], info)
+            state, outputs = batch_step.train(optimizer, carry[0], info)
         code = diverged(outputs, limit)
         code = jnp.where(code == Code.SUCCESS, model.failure(state), code)
         return state, jnp.where(jnp.arange(longest) == index, code, carry[1])

@@ -42,6 +42,11 @@ class BatchStep(eqx.Module):
         `info` is None inside a flow's vector field, where the model's state must stay as it is.
         """
 
+    def train(
+        self, optimizer: Optimizer, state: TrainState, info: StepInfo
+    ) -> tuple[TrainState, Outputs]:
+        return train_step(self, optimizer, state, info)
+
     def batch_at(self, info: StepInfo) -> Batch:
         return self.batch
 

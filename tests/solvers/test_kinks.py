@@ -13,10 +13,11 @@ CASE, (_, TASKS, _) = reference("relu_gradient")
 slow = pytest.mark.slow
 
 
-def loss(richness=1.0, rates=0.5, solver=None, tasks=TASKS, **network):
+def loss(richness=1.0, rates=0.5, solver=None, tasks=TASKS, derivative=None, **network):
     training = dmft.GradientDescent(learning_rate=rates, steps=60)
     network = dmft.MLP(richness=richness, **network)
-    return dmft.solve(network, tasks, training, solver, record=ENDS).loss_matrix[-1, 0]
+    options = dict(record=ENDS, derivative=derivative)
+    return dmft.solve(network, tasks, training, solver, **options).loss_matrix[-1, 0]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_the_same_under_jit_vmap_and_jvp():
 
 
 @slow
-def test_an_arrays_derivative_is_that_of_the_smoothed_relu():
+def test_smoothing_gives_the_derivative_of_the_smoothed_relu():
     def of_targets(y, **options):
         tasks = [dmft.Task(task.x, part) for task, part in zip(TASKS, y, strict=True)]
         return loss(tasks=tasks, **options)
@@ -61,7 +62,7 @@ def test_an_arrays_derivative_is_that_of_the_smoothed_relu():
         return h * norm.cdf(h / width) + (3 - 8**0.5) * width * norm.pdf(h / width)
 
     y = jnp.stack([task.y for task in TASKS])
-    value, gradient = jax.value_and_grad(of_targets)(y)
+    value, gradient = jax.value_and_grad(of_targets)(y, derivative=dmft.Smoothing())
     assert value == approx(loss(), abs=1e-6)
     expected = jax.grad(of_targets)(y, activation=smoothed)  # plain autodiff, on the same draws
     assert rms(gradient, expected) < 0.002 * rms(expected)
@@ -77,7 +78,8 @@ def test_a_zero_example_and_a_repeated_one_have_finite_gradients(depth):
     solver = dmft.Causal(samples=512, replicas=2)
 
     def of_inputs(x):
-        return loss(tasks=[dmft.Task(x, TASKS[0].y), TASKS[1]], solver=solver, depth=depth)
+        tasks = [dmft.Task(x, TASKS[0].y), TASKS[1]]
+        return loss(tasks=tasks, solver=solver, depth=depth, derivative=dmft.Smoothing())
 
     gradient = jax.grad(of_inputs)(x)
     assert 0 < np.abs(gradient).max() < 1

@@ -158,6 +158,9 @@ class PopulationStep(BatchStep):
     def _with_bases(self, bases: PyTree) -> InitialNetwork:
         return dataclasses.replace(self.initial_network, hidden=self.population.couplings(bases))
 
+    def _forward(self, parameters: PyTree, bases: PyTree) -> Neurons:
+        return forward(self._with_bases(bases), parameters)
+
     def passes(self, model_state: PyTree) -> LimitPasses:
         return LimitPasses(self._with_bases(model_state))
 
@@ -167,7 +170,7 @@ class PopulationStep(BatchStep):
         bases = state.model_state
         if info is not None:
             bases = self.population.explore(self.initial_network, state)
-        neurons = forward(self._with_bases(bases), state.parameters)
+        neurons = self._forward(state.parameters, bases)
         outputs = neurons.outputs()
         if info is not None:
             # Nothing is learned yet along a new direction, so the forward pass stays as it is.

@@ -1,0 +1,81 @@
+"""What a solve says or refuses only when it is differentiated.
+
+The check is the derivative rule of a function that does nothing else. It stands outside the
+compiled core, whose own rule is traced only once for each shape.
+"""
+
+import warnings
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.interpreters.partial_eval import JaxprTracer
+from jaxtyping import Array, PyTree
+
+from ..training._driver import begin, chunks_of
+from ..training._record import Record, Timeline
+from ._budget import refuse_if_too_large
+from ._compiled import bounded_jit
+from ._derivatives import Differences, Policy
+from ._sharding import at_once, on_cpu
+from ._stages import Settings, earlier_states, prepare
+
+
+class BiasedDerivativeWarning(UserWarning):
+    """A derivative is approximate, and the user has not chosen it."""
+
+
+def when_differentiated(
+    settings: Settings, record: Record, timeline: Timeline, policy: Policy | None, size: float
+) -> None:
+    """Warn of a biased derivative, and refuse a gradient that cannot fit. `size` is the solve's."""
+
+    def check(direction: PyTree) -> None:
+        if policy is not None:
+            if caution := policy.caution(direction):
+                warnings.warn(caution, BiasedDerivativeWarning, stacklevel=1)
+            if all(isinstance(way, Differences) for way in policy.routes(direction)):
+                return
+        # Reverse mode only records what is done to the tangents, to run it backwards later.
+        if any(isinstance(leaf, JaxprTracer) for leaf in jax.tree.leaves(direction)):
+            refuse_if_too_large(
+                gradient_bytes(shapes, record, timeline, size),
+                "That is with its gradient, which keeps about √steps states of the network. Use "
+                "fewer `samples` or steps, or `jax.jvp`.",
+            )
+
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(settings)):
+        shapes = eqx.filter_eval_shape(lambda: settings)
+        _checked(eqx.filter(settings, eqx.is_inexact_array), check=check)
+
+
+def gradient_bytes(settings: Settings, record: Record, timeline: Timeline, size: float) -> float:
+    state = eqx.filter_eval_shape(_first_state, settings, record, timeline)
+    kept = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+    chunks, longest, group = chunks_of(timeline)
+    replicas = settings[3]._replicas
+    # Every replica keeps its checkpoints. Only those at work hold the steps between two of them.
+    checkpoints = len(chunks.phase) / group * (replicas if on_cpu() else at_once(replicas))
+    return 2 * size + kept * (checkpoints + 2 * longest * group * at_once(replicas))
+
+
+@bounded_jit  # for its cache of traces
+def _first_state(settings: Settings, record: Record, timeline: Timeline) -> PyTree:
+    problem, origin = prepare(settings, record, jax.random.key(0))
+    earlier = jax.tree.map(lambda replicas: replicas[0], earlier_states(problem))
+    model = settings[3]._model(problem, record, origin, origin.key, earlier)
+    return begin(model, record, timeline).state
+
+
+@eqx.filter_custom_jvp
+def _checked(settings: PyTree, *, check: Callable[[PyTree], None]) -> Array:
+    return jnp.zeros(())
+
+
+@_checked.def_jvp
+def _checked_jvp(
+    primals: PyTree, tangents: PyTree, *, check: Callable[[PyTree], None]
+) -> tuple[Array, None]:
+    check(tangents[0])
+    return jnp.zeros(()), None

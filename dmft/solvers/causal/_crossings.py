@@ -1,0 +1,111 @@
+"""The boundary term of a rectifier's derivative, added where a field is about to cross 0.
+
+A perturbation δh moves such a crossing by δh / |Δh| of a step, where Δh is the step's move. For
+that long the neuron learns with the other slope. The values stay those of the true dynamics.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from ...equations._couplings import Activations, Field
+from ...equations._dynamics import Neurons
+from ...problem._activations import Rectifier
+from ...problem._arrays import frozen, precision
+from ...problem._batch import Batch
+from ...problem._losses import Outputs
+from ...problem._networks import ConvNet
+from ...problem._problem import Problem
+from ...problem._protocol import StepInfo
+from ...problem._training import GradientDescent
+from ...rules._optimizer import Optimizer
+from ...training._record import Record
+from ...training._state import TrainState
+from ...training._step import train_step
+from .._checkpoint import Origin
+from .._solver import Solver
+from ..limit._population import Population, PopulationStep
+from ._solver import Causal
+
+
+def obstacle(solver: Solver, problem: Problem, record: Record) -> str | None:
+    """Return what the crossings need and this solve lacks, if anything."""
+    network, in_steps = problem.network, isinstance(problem.training, GradientDescent)
+    needs = {
+        "the solver `Causal`": isinstance(solver, Causal),
+        "a network without convolutions": not isinstance(network, ConvNet),
+        'the activation "relu" or "leaky_relu"': isinstance(network.activation, Rectifier),
+        "plain gradient descent on full batches, with no optimiser, method or other option": (
+            in_steps and problem.plain and problem.minibatches is None
+        ),
+        "a `Record` without kernels, samples or plasticity": not record._inspects,
+    }
+    return next((need for need, is_met in needs.items() if not is_met), None)
+
+
+def _steps_per_shift(now: Field, following: Field, last: Field) -> Field:
+    """Return 1 / |Δh| where the field crosses 0 in this step, and 0 elsewhere.
+
+    A field that the other slope sends back slides along 0. Both moves count then, which makes a
+    perturbation die in one step as it should, where one move alone would amplify it.
+    """
+    move, next_move = following - now, last - following
+    span = jnp.abs(move) + jnp.where(move * next_move < 0, jnp.abs(next_move), 0)
+    return jnp.where((now > 0) != (following > 0), 1 / (span + 8 * precision()), 0)
+
+
+@jax.custom_jvp
+def _flipping(slope: Array, field: Field, gain: Field) -> Array:
+    return slope
+
+
+_flipping.defjvps(None, lambda dot, _, slope, field, gain: gain * dot, None)
+
+
+class _CrossingStep(PopulationStep):
+    gains: tuple[Field, ...] = ()  # ∂φ′ / ∂h, for each layer
+
+    def train(
+        self, optimizer: Optimizer, state: TrainState, info: StepInfo
+    ) -> tuple[TrainState, Outputs]:
+        own, optimizer_ahead, ahead, info_ahead = frozen((self, optimizer, state, info))
+        states = [ahead]
+        for _ in range(2):
+            states.append(train_step(own, optimizer_ahead, states[-1], info_ahead)[0])
+        paths = zip(
+            *(own._forward(s.parameters, s.model_state).layers for s in states), strict=True
+        )
+        jump = 1 - self.initial_network.network.activation.leak  # type: ignore[attr-defined]
+        gains = tuple(jump * _steps_per_shift(*(at.preactivation for at in p)) for p in paths)
+        return train_step(dataclasses.replace(self, gains=gains), optimizer, state, info)
+
+    def _forward(self, parameters: PyTree, bases: PyTree) -> Neurons:
+        def flipping(layer: Activations, gain: Field) -> Activations:
+            slope = _flipping(layer.slope, layer.preactivation, gain)
+            return dataclasses.replace(layer, slope=slope)
+
+        neurons = super()._forward(parameters, bases)
+        layers = tuple(map(flipping, neurons.layers, self.gains)) or neurons.layers
+        return dataclasses.replace(neurons, layers=layers)
+
+
+class _CrossingPopulation(Population):
+    def enter(self, state: TrainState, batch: Batch) -> tuple[PopulationStep, TrainState]:
+        batch_step, state = super().enter(state, batch)
+        return _CrossingStep(**vars(batch_step)), state
+
+
+class CrossingCausal(Causal):
+    """`Causal`, with derivatives that hold the boundary term."""
+
+    def _model(
+        self,
+        problem: Problem,
+        record: Record,
+        origin: Origin,
+        key: PRNGKeyArray,
+        earlier: TrainState | None,
+    ) -> Population:
+        return _CrossingPopulation(**vars(super()._model(problem, record, origin, key, earlier)))

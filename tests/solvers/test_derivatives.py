@@ -1,0 +1,107 @@
+"""The choice of how to differentiate through a kink: its defaults, warnings and refusals."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from cases import ENDS, approx, reference
+
+import dmft
+from dmft.solvers import _budget
+
+_, (_, TASKS, _) = reference("relu_gradient")
+SMALL = dmft.Causal(samples=64, replicas=1)
+
+
+def loss(rates, derivative=None, solver=SMALL, network=dmft.MLP(), **training):  # noqa: B008
+    training = dmft.GradientDescent(learning_rate=rates, steps=len(rates) // 2, **training)
+    found = dmft.solve(network, TASKS, training, solver, record=ENDS, derivative=derivative)
+    return found.loss_matrix[-1, 0]
+
+
+def traced_gradient(steps, **options):
+    return jax.eval_shape(jax.grad(lambda rates: loss(rates, **options)), jnp.full(steps, 0.5))
+
+
+@pytest.mark.slow
+def test_crossings_match_a_difference_of_real_networks_where_smoothing_does_not():
+    rates, late = jnp.full(120, 0.5), 0.5 * (jnp.arange(120) >= 60)
+    real = dmft.FiniteWidth(width=16384, replicas=16)
+    truth = (loss(rates + 0.1 * late, solver=real) - loss(rates - 0.1 * late, solver=real)) / 0.2
+    value, gradient = jax.value_and_grad(loss)(rates, dmft.Crossings(), dmft.Causal())
+    assert value == approx(loss(rates, solver=dmft.Causal()), abs=1e-6)
+    assert gradient @ late == approx(truth, rel=0.1)
+    smoothed = jax.grad(loss)(rates, dmft.Smoothing(), dmft.Causal())
+    assert smoothed @ late != approx(truth, rel=0.1)
+
+
+def test_some_dozens_of_entries_are_differenced_without_a_warning():
+    rates = jnp.linspace(0.3, 0.6, 12)
+    with warnings.catch_warnings(action="error"):
+        gradient = jax.grad(loss)(rates)
+    moves = 0.08 * np.diag(rates)
+    by_hand = [(loss(rates + move) - loss(rates - move)) / (2 * move.sum()) for move in moves]
+    np.testing.assert_allclose(gradient, by_hand, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "used"), [({}, "Crossings"), (dict(momentum=0.5), "Smoothing")]
+)
+def test_a_biased_default_warns_once_and_names_the_alternative(options, used):
+    with pytest.warns(UserWarning, match=rf"{used}\(\)`, measured.*\d+% off.*Differences") as seen:
+        traced_gradient(40, **options)
+    assert len(seen) == 1
+
+
+def test_a_choice_a_smooth_network_and_a_plain_solve_do_not_warn():
+    with warnings.catch_warnings(action="error"):
+        assert traced_gradient(40, derivative=dmft.Crossings()).shape == (40,)
+        assert traced_gradient(40, network=dmft.MLP(activation="tanh")).shape == (40,)
+        assert jax.eval_shape(loss, jnp.full(40, 0.5)).shape == ()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        (dict(derivative="smoothing"), TypeError, "must be dmft.Differences"),
+        (dict(derivative=dmft.Crossings(), momentum=0.5), ValueError, "plain gradient descent"),
+        (dict(derivative=dmft.Crossings(), solver=dmft.FiniteWidth()), ValueError, "`Causal`"),
+    ],
+)
+def test_a_way_that_cannot_serve_is_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        traced_gradient(40, **options)
+
+
+def test_a_gradient_that_cannot_fit_is_refused_although_its_solve_fits(monkeypatch):
+    monkeypatch.setattr(_budget, "available_bytes", lambda: 1e8)
+    options = dict(network=dmft.MLP(activation="tanh"), solver=dmft.Causal(samples=2**15))
+    rates = jnp.full(20000, 0.5)
+    assert jax.eval_shape(
+        jax.jit(lambda r: jax.jvp(lambda r: loss(r, **options), (r,), (r,))), rates
+    )
+    with pytest.raises(MemoryError, match="with its gradient"):
+        traced_gradient(len(rates), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method", [dmft.methods.EWC(1.0), dmft.methods.SI(0.1), dmft.methods.MAS(0.1)], ids=type
+)
+def test_adam_and_a_method_where_a_weights_gradient_is_exactly_zero(method):
+    """The first input is always 0, so Adam takes the square root of 0 for its weights."""
+    tasks = [dmft.Task(task.x.at[:, 0].set(0), task.y) for task in TASKS]
+    adam = dmft.MuP(optax.adam(0.02, eps=1e-3))
+
+    def scaled(rates):
+        training = dmft.GradientDescent(learning_rate=rates, steps=6, optimizer=adam, method=method)
+        options = dict(record=ENDS, derivative=dmft.Smoothing())
+        found = dmft.solve(dmft.MLP(activation="tanh"), tasks, training, SMALL, **options)
+        return found.loss_matrix[-1, 0]
+
+    rates = jnp.ones(12)
+    difference = (scaled(1.01 * rates) - scaled(0.99 * rates)) / 0.02
+    assert jax.grad(scaled)(rates).sum() == approx(difference, rel=0.03)
