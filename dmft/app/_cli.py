@@ -11,9 +11,9 @@ import jax
 
 from .. import __version__
 from ..problem._status import SolveError
+from ..results._summary import printable
 from . import _commands
 from ._demo import demo
-from ._text import printable
 
 _CACHE_BYTES = 500 * 10**6
 

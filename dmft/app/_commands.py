@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 from ..results._files import write_atomically
+from ..results._summary import printable
 from ..solvers._budget import readable
-from ._text import as_csv, as_json, printable, show_results, show_table, strict
+from ._text import as_csv, as_json, show_results, show_table, strict
 
 _STATES = {"Solution": "done", "Damaged": "damaged: to run"}
 
@@ -96,7 +97,7 @@ def plot(
     point: int | None = None,
     format: Literal["png", "pdf", "svg"] = "png",
 ) -> None:
-    """Draw every figure that a study's results allow.
+    """Draw every figure that a study's results allow, and write report.html, which holds them all.
 
     Args:
         folder: The --out of `dmft run`.
@@ -104,7 +105,9 @@ def plot(
         point: The point whose curves and kernels to draw. By default the last that succeeded.
         format: Of the files.
     """
+    from ._collect import load
     from ._figures import figures
+    from ._report import report
 
     made, out = figures(folder, point), (out or folder / "figures").expanduser()
     out.mkdir(parents=True, exist_ok=True)
@@ -113,6 +116,8 @@ def plot(
         figure.savefig(image, format=format, dpi=130)
         write_atomically(out / f"{name}.{format}", image.getbuffer())
         print(printable(str(out / f"{name}.{format}")))
+    write_atomically(out / "report.html", report(load(folder), made).encode())
+    print(printable(str(out / "report.html")))
 
 
 def tune(study: pathlib.Path, /, *, json: bool = False) -> None:

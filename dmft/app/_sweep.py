@@ -17,13 +17,13 @@ from rich.progress import (
 
 from ..results._files import write
 from ..results._solution import Solution
+from ..results._summary import printable
 from ..solvers._segments import Monitor
 from ..solvers._solve import plan, solve_under
 from ._build import fingerprint
 from ._collect import collect
 from ._folder import Damaged, Folder
 from ._study import Source, Study, read_study
-from ._text import printable
 
 
 @dataclasses.dataclass(frozen=True)

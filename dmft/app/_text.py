@@ -13,6 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..results._summary import printable, with_error
+
 Row = dict[str, Any]
 
 _SHOWN = {
@@ -24,11 +26,6 @@ _SHOWN = {
     "average_test_accuracy": "test accuracy",
     "forgetting_test_accuracy": "forgetting (test acc.)",
 }
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out, so that they cannot drive the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
@@ -54,42 +51,35 @@ def rows_of(results: Any, matrices: bool = False) -> list[Row]:
     return rows
 
 
-def with_error(value: float, stderr: float | None) -> str:
-    if math.isnan(value):
-        return "-"
-    if stderr is None or not stderr > 0:
-        return f"{value:.4g}"
-    digits = 1 - math.floor(math.log10(stderr))
-    return (
-        f"{value:.{max(digits, 0)}f} ± {stderr:.{max(digits, 0)}f}"
-        if digits < 7
-        else f"{value:.4g} ± {stderr:.1g}"
-    )
-
-
-def show_results(results: Any) -> None:
+def metrics_table(results: Any) -> tuple[list[str], list[list[Any]]]:
+    """The header, and a row for each point."""
     axes, shown = results["status"].dims, [name for name in _SHOWN if name in results]
     if not results.attrs["classification"] or "average_test_accuracy" in shown:
         shown = [name for name in shown if name not in ("average_accuracy", "forgetting_accuracy")]
-    rows = rows_of(results)
     cells = [
         [
             *(f"{row[axis]:.8g}" if isinstance(row[axis], float) else row[axis] for axis in axes),
             *(with_error(row[name], row.get(f"{name}_stderr")) for name in shown),
             row["status"],
         ]
-        for row in rows
+        for row in rows_of(results)
     ]
-    header = [*axes, *(_SHOWN[name] for name in shown), "status"]
-    show_table(f"{results.attrs['name']} (± standard error)", header, cells)
-    if not axes and "loss_matrix" in results:
+    return [*axes, *(_SHOWN[name] for name in shown), "status"], cells
+
+
+def failures(results: Any) -> list[str]:
+    return [f"Point {row['point']}: {row['message']}" for row in rows_of(results) if row["message"]]
+
+
+def show_results(results: Any) -> None:
+    show_table(f"{results.attrs['name']} (± standard error)", *metrics_table(results))
+    if not results["status"].dims and "loss_matrix" in results:
         loss = results["loss_matrix"]
         pairs = zip(loss.values, results.get("loss_matrix_stderr", 0 * loss).values, strict=True)
         cells = [[phase, *map(with_error, *pair)] for phase, pair in enumerate(pairs)]
         show_table("Training loss", ["after phase", *results["task_name"].values], cells)
-    for row in rows:
-        if row["message"]:
-            print(printable(f"Point {row['point']}: {row['message']}"))
+    for line in failures(results):
+        print(printable(line))
 
 
 def strict(value: object) -> Any:

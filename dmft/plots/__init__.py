@@ -1,6 +1,8 @@
 """Figures, each returned as a matplotlib Figure. Nothing else imports matplotlib."""
 
-from ._solutions import accuracy_matrix, distributions, kernels, loss_curves, two_time
+from ._methods import methods, stability_gap
+from ._neurons import distributions, kernels, two_time
+from ._scores import accuracy_matrix, loss_curves
 from ._sweeps import front, phase_diagram, sweep
 from ._theories import beside, phase_portrait
 
@@ -11,8 +13,10 @@ __all__ = [
     "front",
     "kernels",
     "loss_curves",
+    "methods",
     "phase_diagram",
     "phase_portrait",
+    "stability_gap",
     "sweep",
     "two_time",
 ]

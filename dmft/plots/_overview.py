@@ -34,7 +34,7 @@ def _course(axes: Axes, limit: Solution, finite: Solution, width: int) -> None:
     low, high = limit.estimate(lambda s: s.loss).interval()
     for task, color in zip(range(limit.loss.shape[1]), COLORS, strict=False):
         axes.fill_between(limit.steps, low[:, task], high[:, task], color=color, alpha=0.3, lw=0)
-        axes.plot(limit.steps, limit.loss[:, task], color=color, lw=2, label=f"task {task + 1}")
+        axes.plot(limit.steps, limit.loss[:, task], color=color, lw=2, label=f"task {task}")
         axes.plot(finite.steps[::3], finite.loss[::3, task], "o", color=color, mfc="white", ms=5)
     axes.plot([], [], color="0.3", lw=2, label="infinite width")
     axes.plot([], [], "o", color="0.3", mfc="white", ms=5, label=f"width {width:,}")
@@ -54,7 +54,7 @@ def _sweep(
         label = "infinite width" if np.isinf(width) else f"width {width:,}"
         style = "-" if np.isinf(width) else "--"
         axes.errorbar(richness, values, reach, color=color, ls=style, marker="o", ms=4, label=label)
-    axes.set(xscale="log", xlabel="richness γ", ylabel="rise in the first task's loss")
+    axes.set(xscale="log", xlabel="richness γ", ylabel="rise in task 0's loss")
     axes.set_xticks(richness, [f"{value:g}" for value in richness])
     axes.set_title("Forgetting against richness")
     axes.legend(fontsize=10)

@@ -1,6 +1,7 @@
 """The look that all figures share."""
 
 import functools
+import io
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 Arguments = ParamSpec("Arguments")
 
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7F7F7F", "#000000")
+MOST_LINES = 24  # between tasks or phases: more would hide the picture
 _STYLE: Any = {
     "font.size": 11,
     "axes.spines.top": False,
@@ -19,6 +21,15 @@ _STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": 9.5,
 }
+
+
+class _NotebookFigure(Figure):
+    """Jupyter draws a plain Figure only once pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=80)
+        return image.getvalue()
 
 
 def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
@@ -44,7 +55,7 @@ def panels(
     rows: int, columns: int, title: str, size: tuple[float, float] = (4.6, 3.7)
 ) -> tuple[Figure, Any]:
     width = max(size[0] * columns, 0.09 * len(title))
-    figure = Figure(figsize=(width, size[1] * rows + 0.3), layout="constrained")
+    figure = _NotebookFigure(figsize=(width, size[1] * rows + 0.3), layout="constrained")
     figure.suptitle(literal(title), fontsize=11, fontweight="bold")
     return figure, figure.subplots(rows, columns, squeeze=False)
 

@@ -1,4 +1,4 @@
-"""Figures of a study's Dataset. Bands and bars are 95% intervals.
+"""Figures of a study's Dataset. Bars are 95% intervals.
 
 Swept seeds are averaged over, and their scatter then gives the intervals.
 """
@@ -126,8 +126,6 @@ def sweep(
         found = _metric(results, name)
         for chosen, label, shade in _lines(results, [along]):
             mean, half = (part.isel(chosen).values[order] for part in found)
-            if spaced:
-                axes.fill_between(x, mean - half, mean + half, color=shade, alpha=0.2, lw=0)
             axes.errorbar(
                 x, mean, half, fmt="o-" if spaced else "o", ms=4, color=shade, label=label
             )

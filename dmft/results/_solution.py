@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from ..problem._arrays import root
 from ..problem._status import Status
-from . import _files, _storage
+from . import _files, _storage, _summary
 from ._encoding import NotStorableError, encoded
 from ._estimate import Estimate, jackknife, leave_one_out
 from ._settings import Description
@@ -135,6 +135,12 @@ class Solution(eqx.Module):
     def settings(self) -> dict[str, Any]:
         """The network, tasks, training, solver, record and key, as plain data."""
         return self._description.plain()
+
+    def __repr__(self) -> str:
+        return _summary.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return _summary.as_html(self)
 
     def to_xarray(self) -> Any:
         """Return all the results as an `xarray.Dataset` with named axes."""

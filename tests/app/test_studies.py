@@ -92,7 +92,10 @@ def test_show_keeps_names_as_text(done, capsys):
 def test_plot_draws_the_sweep(done):
     main(["plot", str(done[0]), "--format", "svg"])
     drawn = {path.stem for path in (done[0] / "figures").iterdir()}
-    assert drawn == {"loss_curves", "accuracy_matrix", "sweep", "front", "phase_diagram"}
+    assert drawn == {"loss_curves", "accuracy_matrix", "sweep", "front", "phase_diagram", "report"}
+    page = (done[0] / "figures" / "report.html").read_text("utf-8")
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 5
+    assert "diverged" in page
 
 
 def test_a_changed_study_is_refused_and_the_results_are_kept(done):
@@ -183,11 +186,12 @@ def test_a_users_table_with_awkward_names(tmp_path, capsys):
     table = "who,a,b,y\n=1+1,1,0,x\n=1+1,0,1,z\n$a^$,1,1,z\n$a^$,1,-1,x\n"
     (tmp_path / "=t.csv").write_text(table)
     study = dict(
+        name="</title><script>é & $",
         data=dict(target="y", task="who"),
         network=dict(richness=0),
         training=dict(learning_rate=0.5, steps=5, protocol="replay", replay_buffer=1),
         solver=dict(method="exact"),
-        record=dict(kernels=True),
+        record=dict(kernels=True, after_switch=2),
         sweep=dict(path=["=t.csv"]),
     )
     with pytest.MonkeyPatch.context() as patch:
@@ -197,7 +201,10 @@ def test_a_users_table_with_awkward_names(tmp_path, capsys):
         main(["show", "out", "--csv"])
         assert capsys.readouterr().out.splitlines()[1].startswith("'=t.csv,")
         main(["plot", "out"])
-        assert "kernels.png" in capsys.readouterr().out
+        assert re.search("stability_gap.png.*kernels.png", capsys.readouterr().out, re.S)
+        page = (tmp_path / "out/figures/report.html").read_text("utf-8")
+        assert "<script" not in page
+        assert "<h1>&lt;/title&gt;&lt;script&gt;é &amp; $</h1>" in page
         (tmp_path / "=t.csv").write_text(table.replace("-1", "-2"))
         with pytest.raises(ValueError, match="the data's values"):
             dmft.studies.run(study, "out")
