@@ -1,13 +1,10 @@
-"""The paper's two settings, and tables of what is measured on them.
+"""The paper's infinite-width setting, and tables of what is measured on it.
 
 Every table has an axis `draw`. A draw has its own images, permutations and initial weights, so the
 scatter over draws holds both the data's and the seeds'.
 """
 
 import functools
-import pathlib
-import tomllib
-import warnings
 from typing import Any
 
 import numpy as np
@@ -90,49 +87,3 @@ def richness_sweep(options: Options) -> xarray.Dataset:
 
     axes = dict(draw=draws(options), readout=READOUTS, richness=(*RICHNESS, 2.0))
     return table(options, "limit_by_richness", point, **axes)
-
-
-_SMALLER = dict(
-    quick=dict(
-        data=dict(name="digits", per_class=4, test_per_class=2),
-        network=dict(depth=3),
-        training=dict(learning_rate=0.01, epochs=2, batch_size=8),
-        solver=dict(width=4),
-    ),
-    # At this size the paper's rate of 30 diverges from a richness of 1.
-    standard=dict(
-        data=dict(per_class=200, test_per_class=50),
-        training=dict(learning_rate=2, batch_size=32),
-        solver=dict(width=16),
-    ),
-    full={},
-)
-
-
-def resnet_richness(options: Options) -> tuple[float, ...]:
-    """Fewer steps at a lower rate than the paper's move features less, so they go higher."""
-    return RICHNESS if options.size == "full" else (0.01, 0.1, 1.0, 3.0, 10.0)
-
-
-def resnet(options: Options, draw: int, **changes: dict[str, Any]) -> dict[str, float]:
-    """The metrics of one run of resnet.toml, with `changes` to its tables."""
-    path = pathlib.Path(__file__).with_name("resnet.toml")
-    study = tomllib.loads(path.read_text("utf-8"))
-    del study["sweep"]
-    seeds = {section: dict(seed=draw) for section in ("data", "training", "solver")}
-    for layer in (_SMALLER[options.size], seeds, changes):
-        study |= {section: study[section] | keys for section, keys in layer.items()}
-    if "folder" in study["data"]:
-        study["data"]["folder"] = path.parent / study["data"]["folder"]
-        study["data"].pop("name", None)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This is a subset")
-        found = dmft.studies.run(study, progress=False)
-    names = dict(
-        forgetting="forgetting_test_accuracy",
-        average="average_test_accuracy",
-        learning="learning_test_accuracy",
-        feature_evolution="feature_evolution",
-    )
-    values = {name: float(found[own]) for name, own in names.items() if own in found}
-    return values | {name: 1 - values[name] for name in ("average", "learning")}  # errors

@@ -6,7 +6,8 @@ folder tiny-imagenet-200 beside this file.
 
 from .._common import arguments, figure, save
 from .._statistics import RESNET_LABELS, curves, report, resampled
-from ._setting import draws, resnet, resnet_richness, sized, table
+from ._resnets import on_cifar
+from ._setting import RICHNESS, draws, sized, table
 
 options = arguments(__doc__)
 
@@ -16,11 +17,12 @@ def point(tasks: int, draw: int, richness: float) -> dict:
     data, training = dict(num_tasks=tasks), {}
     if options.size == "full":
         data, training = data | dict(folder="tiny-imagenet-200"), dict(learning_rate=15, epochs=10)
-    return resnet(options, draw, data=data, training=training, network=dict(richness=richness))
+    return on_cifar(options, draw, data=data, training=training, network=dict(richness=richness))
 
 
 grid = dict(tasks=sized(options, (2,), (2,), (5, 20, 100)), draw=draws(options, 4))
-found = table(options, "claim_6", point, **grid, richness=resnet_richness(options))
+grid["richness"] = sized(options, (0.01, 0.1), (0.01, 0.1, 1.0, 3.0, 10.0), RICHNESS)
+found = table(options, "claim_6", point, **grid)
 
 made, panels = figure(2)
 for axes, metric in zip(panels, ("forgetting", "average"), strict=True):
