@@ -10,6 +10,8 @@ import numpy as np
 import optax
 
 import dmft
+from dmft.solvers._differentiated import gradient_bytes
+from dmft.solvers._solve import plan
 
 from ._harness import (
     ENDS,
@@ -101,6 +103,26 @@ def memory() -> None:
     )
 
 
+def estimate() -> None:
+    """The memory by which a gradient is refused, beside the buffers that XLA gives it."""
+    paper, small = [dmft.Task(x, y) for x, y in paper_arrays()], random_tasks(5)
+    cases = {
+        "Causal, paper, 8 replicas": (paper, dmft.Causal(samples=4096, replicas=8), 1000, 1),
+        "Causal, 3 layers": (small, dmft.Causal(samples=4096, replicas=4), 50, 3),
+        "FiniteWidth, 2 layers": (paper, dmft.FiniteWidth(width=1024, replicas=2), 400, 2),
+        "FixedPoint": (paper, dmft.FixedPoint(replicas=2), 200, 1),
+    }
+    rows = []
+    for name, (tasks, solver, steps, depth) in cases.items():
+        network, rates = dict(activation="tanh", depth=depth), jnp.full(2 * steps, 0.25)
+        gradient = jax.jit(jax.grad(functools.partial(descent, tasks, solver, **network)))
+        size = gradient.lower(rates, 0).compile().memory_analysis().temp_size_in_bytes
+        given = dmft.MLP(**network), tasks, dmft.GradientDescent(learning_rate=rates, steps=steps)
+        found = gradient_bytes((*given, solver, None), ENDS, *plan(*given, solver, ENDS)[1:])
+        rows.append([name, f"{found / 1e6:,.0f}", f"{size / 1e6:,.0f}", f"{found / size:.2f}"])
+    show("A gradient's memory", ["", "estimate (MB)", "buffers (MB)", "ratio"], rows)
+
+
 def bias_in(varied: str, network: dmft.MLP, tasks: list, training: Any, **options: Any) -> str:
     """The slope of forgetting that an estimator predicts along itself, against the true one."""
     first, second = tasks
@@ -143,4 +165,4 @@ def bias() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, cost, memory, bias)
+    run_parts(__doc__, cost, memory, estimate, bias)

@@ -31,11 +31,11 @@ def figures(out: str | os.PathLike, point: int | None = None) -> dict[str, Any]:
     index = np.unravel_index(point, results["status"].shape)
     where = ", ".join(f"{a} = {results[a].values[n]}" for a, n in zip(axes, index, strict=True))
     title = results.attrs["name"] + f": {where}" * bool(where)
+    follows_switches = one.settings["record"].get("after_switch")
     possible: dict[Any, object] = {
         plots.loss_curves: True,
         plots.accuracy_matrix: True,
-        plots.stability_gap: "forgetting_loss" in results
-        and one.settings["record"].get("after_switch"),
+        plots.stability_gap: "forgetting_loss" in results and follows_switches,
         plots.kernels: one.feature_kernel is not None,
         plots.distributions: one.preactivations is not None,
         plots.two_time: one.two_time is not None,

@@ -14,6 +14,7 @@ from .causal._crossings import obstacle
 
 _FEW = 4  # an array of so few entries, such as one rate per phase, counts as scalars
 _DOZENS = 32  # by default, arrays of so many entries in all are differenced too
+_BIAS = dict(Crossings=13, Smoothing=54)  # in percent, from the table in docs/gradients.md
 
 
 class Derivative(eqx.Module):
@@ -92,18 +93,16 @@ class Policy(eqx.Module):
         if self.is_chosen or not biased:
             return None
         used = " and ".join(
-            f"`dmft.{type(way).__name__}()`, measured to be up to {_BIAS[type(way)]}% off"
+            f"`dmft.{type(way).__name__}()`, measured to be up to {_BIAS[type(way).__name__]}% off"
             for way in biased
         )
         return (
             "Training has kinks here (as under ReLU, max-pooling or Adam), and the settings have "
-            f"too many entries to difference by default. Their derivative comes from {used}. "
+            f"too many entries to difference by default. Their derivative comes from {used}, and "
+            "severalfold off for an earlier task's settings whose true effect is small. "
             "`derivative=dmft.Differences()` is right, at two solves for each entry, and "
             "`dmft.gradient` measures the bias on your problem. Any `derivative=` silences this."
         )
-
-
-_BIAS = {Crossings: 25, Smoothing: 55}  # the worst in docs/gradients.md
 
 
 def is_input(path: tuple) -> bool:

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import JaxprTracer
 from jaxtyping import Array, PyTree
 
+from ..problem._problem import Problem
 from ..training._driver import begin, chunks_of
 from ..training._record import Record, Timeline
-from ._budget import refuse_if_too_large
+from ._budget import record_bytes, refuse_if_too_large
 from ._compiled import bounded_jit
 from ._derivatives import Differences, Policy
 from ._sharding import at_once, on_cpu
@@ -27,7 +28,12 @@ class BiasedDerivativeWarning(UserWarning):
 
 
 def when_differentiated(
-    settings: Settings, record: Record, timeline: Timeline, policy: Policy | None, size: float
+    settings: Settings,
+    problem: Problem,
+    record: Record,
+    timeline: Timeline,
+    policy: Policy | None,
+    size: float,
 ) -> None:
     """Warn of a biased derivative, and refuse a gradient that cannot fit. `size` is the solve's."""
 
@@ -35,7 +41,16 @@ def when_differentiated(
         if policy is not None:
             if caution := policy.caution(direction):
                 warnings.warn(caution, BiasedDerivativeWarning, stacklevel=1)
-            if all(isinstance(way, Differences) for way in policy.routes(direction)):
+            routes = policy.routes(direction)
+            differenced = [along for way, along in routes.items() if isinstance(way, Differences)]
+            entries = sum(leaf.size for leaf in jax.tree.leaves(differenced))
+            records = record_bytes(problem, record, timeline, settings[3]._replicas)
+            refuse_if_too_large(
+                size + 2 * entries * records,
+                f"That is with two solves' records for each of {entries:,} differenced settings. "
+                "Record less, or choose another `derivative=`.",
+            )
+            if len(differenced) == len(routes):
                 return
         # Reverse mode only records what is done to the tangents, to run it backwards later.
         if any(isinstance(leaf, JaxprTracer) for leaf in jax.tree.leaves(direction)):

@@ -143,4 +143,7 @@ def _quarter_circle(count: int) -> np.ndarray:
 
 
 def as_key(key: PRNGKeyArray | int | None) -> PRNGKeyArray:
-    return jax.random.key(key or 0) if key is None or isinstance(key, int | np.integer) else key
+    if key is None or isinstance(key, int):
+        return jax.random.key(key or 0)
+    is_seed = np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer)
+    return jax.random.key(key) if is_seed else key  # under `jit`, a seed arrives as an array

@@ -131,7 +131,7 @@ def solve_under(
             settings = network, tasks, training, solver, checkpoint
             shapes, marks, notes, size = _plan(settings, record)
             policy = policy_of(derivative, solver, shapes, record)
-            when_differentiated(settings, record, marks, policy, size)
+            when_differentiated(settings, shapes, record, marks, policy, size)
             if long := solve_in_segments(settings, shapes, record, marks, key, monitor):
                 solver, solution = long
                 return dataclasses.replace(solution, notes=solver._check(shapes, record))

@@ -85,6 +85,8 @@ def test_a_gradient_that_cannot_fit_is_refused_although_its_solve_fits(monkeypat
     )
     with pytest.raises(MemoryError, match="with its gradient"):
         traced_gradient(len(rates), **options)
+    with pytest.raises(MemoryError, match="60,000 differenced"):
+        traced_gradient(60000, derivative=dmft.Differences())
 
 
 @pytest.mark.slow
@@ -105,3 +107,25 @@ def test_adam_and_a_method_where_a_weights_gradient_is_exactly_zero(method):
     rates = jnp.ones(12)
     difference = (scaled(1.01 * rates) - scaled(0.99 * rates)) / 0.02
     assert jax.grad(scaled)(rates).sum() == approx(difference, rel=0.03)
+
+
+@pytest.mark.slow
+def test_crossings_stay_bounded_where_similar_examples_cross_together():
+    """On the paper's images at a high rate, uncapped boundary terms reach 10⁸."""
+    _, (_, tasks, _) = reference("paper_mnist")
+    late = 1.0 * (jnp.arange(200) >= 100)
+
+    def forgetting(rates, key):
+        problem = (
+            dmft.MLP(richness=0.3),
+            tasks,
+            dmft.GradientDescent(learning_rate=rates, steps=100),
+        )
+        options = dict(record=ENDS, key=key, derivative=dmft.Crossings())
+        solution = dmft.solve(*problem, dmft.Causal(replicas=1), **options)
+        return dmft.analysis.forgetting(solution).value
+
+    slope = jax.jit(lambda rates, key: jax.jvp(lambda r: forgetting(r, key), (rates,), (late,)))
+    found = np.array([slope(jnp.ones(200), key)[1] for key in range(8)])
+    ends = [[slope(1 + move * late, key)[0] for key in range(8)] for move in (0.1, -0.1)]
+    assert found.mean() == approx(np.subtract(*ends).mean() / 0.2, rel=0.15)

@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from ...equations._couplings import Activations, Field
 from ...equations._dynamics import Neurons
 from ...problem._activations import Rectifier
-from ...problem._arrays import frozen, precision
+from ...problem._arrays import contract, divide, frozen, precision
 from ...problem._batch import Batch
 from ...problem._losses import Outputs
 from ...problem._networks import ConvNet
@@ -45,7 +45,7 @@ def obstacle(solver: Solver, problem: Problem, record: Record) -> str | None:
     return next((need for need, is_met in needs.items() if not is_met), None)
 
 
-def _steps_per_shift(now: Field, following: Field, last: Field) -> Field:
+def _steps_per_shift(now: Field, following: Field, last: Field, trains: Array) -> Field:
     """Return 1 / |Δh| where the field crosses 0 in this step, and 0 elsewhere.
 
     A field that the other slope sends back slides along 0. Both moves count then, which makes a
@@ -53,7 +53,14 @@ def _steps_per_shift(now: Field, following: Field, last: Field) -> Field:
     """
     move, next_move = following - now, last - following
     span = jnp.abs(move) + jnp.where(move * next_move < 0, jnp.abs(next_move), 0)
-    return jnp.where((now > 0) != (following > 0), 1 / (span + 8 * precision()), 0)
+    crosses = ((now > 0) != (following > 0)) & trains[:, None]
+    gain = jnp.where(crosses, 1 / (span + 8 * precision()), 0)
+    # Similar examples that cross together each correct the same perturbation. Their sum is held to
+    # one whole correction, or it would overshoot and grow from step to step.
+    direction = divide(now, jnp.linalg.norm(now, axis=1, keepdims=True))
+    overlap = jnp.abs(contract("is,js->ij", direction, direction))
+    load = contract("ij,js->is", overlap, gain) * jnp.abs(next_move - move).max(axis=0)
+    return gain / jnp.maximum(1, load)
 
 
 @jax.custom_jvp
@@ -78,7 +85,11 @@ class _CrossingStep(PopulationStep):
             *(own._forward(s.parameters, s.model_state).layers for s in states), strict=True
         )
         jump = 1 - self.initial_network.network.activation.leak  # type: ignore[attr-defined]
-        gains = tuple(jump * _steps_per_shift(*(at.preactivation for at in p)) for p in paths)
+        fields, trains = (
+            ([at.preactivation for at in path] for path in paths),
+            own.batch.weights != 0,
+        )
+        gains = tuple(jump * _steps_per_shift(a, b, c, trains) for a, b, c in fields)
         return train_step(dataclasses.replace(self, gains=gains), optimizer, state, info)
 
     def _forward(self, parameters: PyTree, bases: PyTree) -> Neurons:
