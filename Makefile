@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-exhaustive lint benchmark
+.PHONY: demo test test-slow test-exhaustive lint docs notebooks benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/dmft demo
@@ -22,6 +22,12 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/mkdocs build
+
+notebooks: $(READY)
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
 benchmark: $(READY)
 	for name in device first_answer one_layer depth width adam gradients scale memory capacity; do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -5,7 +5,7 @@ import re
 import runpy
 import tomllib
 
-import jupytext
+import nbformat
 import numpy as np
 import pandas
 import pytest
@@ -49,12 +49,14 @@ def test_tiny_imagenet_drops_into_the_resnet_study(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.py")), ids=lambda p: p.stem)
-def test_a_notebook_runs(path, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_a_notebook_runs_and_is_stored_with_clean_outputs(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    cells = [cell.source for cell in jupytext.read(path).cells if cell.cell_type == "code"]
-    assert len(cells) > 2
-    exec("\n".join(cells), {})
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    stored = [output for cell in cells for output in cell.outputs]
+    assert any("image/png" in output.get("data", {}) for output in stored)
+    assert not any(o.output_type == "error" or o.get("name") == "stderr" for o in stored)
+    exec("\n".join(cell.source for cell in cells), {})
     assert not re.search(r"\bnan\b|FAILED", capsys.readouterr().out)
 
 

@@ -50,6 +50,22 @@ class Solution(eqx.Module):
 
     Examples run through all tasks in order. Matrices have a row for the end of each phase.
     `estimate` gives an error bar for any number derived from these.
+
+    Attributes:
+        steps, times: [time], the step and the time of each record.
+        outputs: [time, example, output].
+        loss, accuracy: [time, task]. The loss is the unweighted mean over a task's examples.
+        loss_matrix, accuracy_matrix: [phase, task]. These and the three above are on the training
+            examples, and also come with `test_` or `validation_` before their names.
+        outputs_stderr, loss_stderr, loss_matrix_stderr, test_outputs_stderr: standard errors,
+            which are None with one replica, and 0 for `Exact`.
+        width_bias, width_bias_stderr: `outputs` less the limit's, where `Causal` went dense.
+        feature_kernel, gradient_kernel: Φ and G, [time, layer, example, example].
+        ntk: [time, example, example].
+        two_time: the kernels and responses between any two steps.
+        dead_units, effective_rank: [time, layer], from `Record(plasticity=True)`.
+        status: true if the solve succeeded. Otherwise its `message` says why not.
+        stats: the solver's statistics, for each replica.
     """
 
     steps: Int[Array, " time"]
