@@ -28,7 +28,7 @@ class Stored(NamedTuple):
 class DER(Method):
     """Dark experience replay (Buzzega et al. 2020): replay kept examples' outputs and labels.
 
-    The terms are α × the mean of ½‖f − f*‖² on an example's head, where f* is stored as its task
+    The terms are α × the mean of ½‖f − f⋆‖² on an example's head, where f⋆ is stored as its task
     ends, and β × the mean loss. With α = 0 this is plain rehearsal.
 
     Args:

@@ -24,7 +24,7 @@ class LwF(Method):
     """Learning without forgetting (Li and Hoiem 2017): on the present inputs, hold the earlier
     tasks' outputs to what they were as the phase began.
 
-    The term is λ × the mean of ½‖f − f*‖². Under cross-entropy it is λ × the cross-entropy between
+    The term is λ × the mean of ½‖f − f⋆‖². Under cross-entropy it is λ × the cross-entropy between
     the two softmaxes at `temperature`, over all those outputs together.
 
     Args:

@@ -1,6 +1,6 @@
-"""Feature learning and unlearning in f = mean_i a_i σ(u_i·x), with unit u_i and teacher σ*(u*·x).
+"""Feature learning and unlearning in f = mean_i a_i σ(u_i·x), with unit u_i and teacher σ⋆(u⋆·x).
 
-After Imai, Nishiyama and Imaizumi (arXiv 2602.07378). The alignment R = u·u* and the scale a obey
+After Imai, Nishiyama and Imaizumi (arXiv 2602.07378). The alignment R = u·u⋆ and the scale a obey
 
     dR/dτ = ½ a (1 − R²) (2S′ − a T′)        da/dτ = S − a T
 

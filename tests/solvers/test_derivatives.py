@@ -129,3 +129,12 @@ def test_crossings_stay_bounded_where_similar_examples_cross_together():
     found = np.array([slope(jnp.ones(200), key)[1] for key in range(8)])
     ends = [[slope(1 + move * late, key)[0] for key in range(8)] for move in (0.1, -0.1)]
     assert found.mean() == approx(np.subtract(*ends).mean() / 0.2, rel=0.15)
+
+
+def test_an_integer_seed_that_jit_has_traced_gives_the_same_draws():
+    def outputs(seed):
+        training = dmft.GradientDescent(learning_rate=0.5, steps=6)
+        return dmft.solve(dmft.MLP(), TASKS, training, SMALL, record=ENDS, key=seed).outputs
+
+    np.testing.assert_allclose(jax.jit(outputs)(3), outputs(3), atol=1e-6)
+    assert not np.allclose(outputs(3), outputs(4), atol=1e-4)
