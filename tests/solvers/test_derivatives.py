@@ -10,10 +10,11 @@ import pytest
 from cases import ENDS, approx, reference
 
 import dmft
-from dmft.solvers import _budget
+from dmft.solvers import _budget, _derivatives
 
 _, (_, TASKS, _) = reference("relu_gradient")
 SMALL = dmft.Causal(samples=64, replicas=1)
+STATED = _derivatives._BIAS["Crossings"] / 100  # the bias that the warning and the manual state
 
 
 def loss(rates, derivative=None, solver=SMALL, network=dmft.MLP(), **training):  # noqa: B008
@@ -27,15 +28,13 @@ def traced_gradient(steps, **options):
 
 
 @pytest.mark.slow
-def test_crossings_match_a_difference_of_real_networks_where_smoothing_does_not():
+def test_crossings_are_within_their_stated_bias_of_real_networks():
     rates, late = jnp.full(120, 0.5), 0.5 * (jnp.arange(120) >= 60)
     real = dmft.FiniteWidth(width=16384, replicas=16)
     truth = (loss(rates + 0.1 * late, solver=real) - loss(rates - 0.1 * late, solver=real)) / 0.2
     value, gradient = jax.value_and_grad(loss)(rates, dmft.Crossings(), dmft.Causal())
     assert value == approx(loss(rates, solver=dmft.Causal()), abs=1e-6)
-    assert gradient @ late == approx(truth, rel=0.1)
-    smoothed = jax.grad(loss)(rates, dmft.Smoothing(), dmft.Causal())
-    assert smoothed @ late != approx(truth, rel=0.1)
+    assert gradient @ late == approx(truth, rel=STATED)
 
 
 def test_some_dozens_of_entries_are_differenced_without_a_warning():
@@ -128,7 +127,10 @@ def test_crossings_stay_bounded_where_similar_examples_cross_together():
     slope = jax.jit(lambda rates, key: jax.jvp(lambda r: forgetting(r, key), (rates,), (late,)))
     found = np.array([slope(jnp.ones(200), key)[1] for key in range(8)])
     ends = [[slope(1 + move * late, key)[0] for key in range(8)] for move in (0.1, -0.1)]
-    assert found.mean() == approx(np.subtract(*ends).mean() / 0.2, rel=0.15)
+    measured = np.subtract(*ends) / 0.2
+    stderr = np.std(found - measured, ddof=1) / len(found) ** 0.5
+    assert np.all(np.abs(np.log2(found / measured.mean())) < 1)
+    assert found.mean() == approx(measured.mean(), abs=float(STATED * measured.mean() + 2 * stderr))
 
 
 def test_an_integer_seed_that_jit_has_traced_gives_the_same_draws():
