@@ -29,7 +29,7 @@ def test_the_rank_grows_outside_jit_and_is_reported_inside():
 
 @pytest.mark.slow
 def test_dense_populations_estimate_their_own_bias():
-    limit = dmft.solve(*PROBLEM, dmft.Causal(samples=4096), record=ENDS)
+    limit = dmft.solve(*PROBLEM, dmft.Causal(samples=4096, replicas=128), record=ENDS)
     with pytest.warns(UserWarning, match="width_bias"):
         narrow = dmft.solve(*PROBLEM, dmft.Causal(samples=32, replicas=8192), record=ENDS)
     bias = narrow.outputs - limit.outputs
