@@ -106,17 +106,18 @@ def plot(
         format: Of the files.
     """
     from ._collect import load
-    from ._figures import figures
+    from ._figures import figures_of
     from ._report import report
 
-    made, out = figures(folder, point), (out or folder / "figures").expanduser()
+    results = load(folder)
+    made, out = figures_of(results, folder, point), (out or folder / "figures").expanduser()
     out.mkdir(parents=True, exist_ok=True)
     for name, figure in made.items():
         image = io.BytesIO()
         figure.savefig(image, format=format, dpi=130)
         write_atomically(out / f"{name}.{format}", image.getbuffer())
         print(printable(str(out / f"{name}.{format}")))
-    write_atomically(out / "report.html", report(load(folder), made).encode())
+    write_atomically(out / "report.html", report(results, made).encode())
     print(printable(str(out / "report.html")))
 
 

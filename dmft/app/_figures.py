@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import numpy as np
+import xarray
 
 from .. import plots
 from ..plots._sweeps import numeric_axes
@@ -20,7 +21,12 @@ def figures(out: str | os.PathLike, point: int | None = None) -> dict[str, Any]:
     Returns:
         The matplotlib Figures, by name.
     """
-    results, made = load(out), {}
+    return figures_of(load(out), out, point)
+
+
+def figures_of(
+    results: xarray.Dataset, out: str | os.PathLike, point: int | None
+) -> dict[str, Any]:
     succeeded = results["point"].values[results["status"].values == "success"]
     if not len(succeeded):
         raise ValueError(f"No point in {out} has succeeded yet, so there is nothing to plot")

@@ -81,15 +81,13 @@ class _CrossingStep(PopulationStep):
         states = [ahead]
         for _ in range(2):
             states.append(train_step(own, optimizer_ahead, states[-1], info_ahead)[0])
-        paths = zip(
-            *(own._forward(s.parameters, s.model_state).layers for s in states), strict=True
-        )
+        layers = [own._forward(s.parameters, s.model_state).layers for s in states]
         jump = 1 - self.initial_network.network.activation.leak  # type: ignore[attr-defined]
-        fields, trains = (
-            ([at.preactivation for at in path] for path in paths),
-            own.batch.weights != 0,
+        trains = own.batch.weights != 0
+        gains = tuple(
+            jump * _steps_per_shift(a.preactivation, b.preactivation, c.preactivation, trains)
+            for a, b, c in zip(*layers, strict=True)
         )
-        gains = tuple(jump * _steps_per_shift(a, b, c, trains) for a, b, c in fields)
         return train_step(dataclasses.replace(self, gains=gains), optimizer, state, info)
 
     def _forward(self, parameters: PyTree, bases: PyTree) -> Neurons:
