@@ -58,6 +58,7 @@ def test_a_wrong_gradient_gets_a_warning():
         found = dmft.gradient(average, half_hidden, 1.0, solver=dmft.Exact())
     assert not found.passed
     assert float(found.measured) == approx(2 * float(found.predicted), rel=1e-3)
+    assert float(found.bias) == approx(-0.5, abs=1e-3)
 
 
 def test_a_gradient_that_is_not_finite_is_an_error():

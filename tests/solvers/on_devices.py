@@ -38,6 +38,15 @@ def loss(richness, solver, depth=1):
     return solution.loss_matrix[-1, 0]
 
 
+def slope_through_crossings(richness):
+    def of_rates(rates):
+        training = dmft.GradientDescent(learning_rate=rates, steps=8)
+        problem = dmft.MLP(richness=richness), [dmft.Task(x, y) for x, y in arrays], training
+        return dmft.solve(*problem, causal, derivative=dmft.Crossings()).loss[-1, 0]
+
+    return jax.grad(of_rates)(np.full(16, 0.4, np.float32)).sum()
+
+
 def check(function, **axes):
     alone = np.array(function(0.7))
     with jax.set_mesh(Mesh(np.reshape(jax.devices(), [*axes.values()]), tuple(axes))):
@@ -51,6 +60,7 @@ if distributed:
 else:
     both = dict(replicas=2, samples=2)
     check(jax.value_and_grad(lambda richness: loss(richness, causal)), **both)
+    check(slope_through_crossings, **both)
     check(lambda richness: loss(richness, causal, 2), **both)
     check(lambda richness: loss(richness, dmft.FixedPoint(samples=384, replicas=2)), **both)
     check(lambda richness: loss(richness, dmft.FiniteWidth(width=64, replicas=2), 2), **both)

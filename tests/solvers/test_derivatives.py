@@ -1,5 +1,6 @@
 """The choice of how to differentiate through a kink: its defaults, warnings and refusals."""
 
+import functools
 import warnings
 
 import jax
@@ -7,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import ENDS, approx, reference
+from cases import ENDS, approx, needs_mnist, reference
 
 import dmft
+from dmft.methods import AGEM, DER, EWC, MAS, SI, KernelAnchor, LwF
 from dmft.solvers import _budget, _derivatives
+from dmft.solvers.causal import _crossings
 
 _, (_, TASKS, _) = reference("relu_gradient")
 SMALL = dmft.Causal(samples=64, replicas=1)
@@ -28,22 +31,43 @@ def traced_gradient(steps, **options):
 
 
 @pytest.mark.slow
-def test_crossings_are_within_their_stated_bias_of_real_networks():
+@pytest.mark.parametrize(
+    "activation", ["relu", pytest.param("leaky_relu", marks=pytest.mark.exhaustive)]
+)
+def test_crossings_are_within_their_stated_bias_of_real_networks(activation):
+    found = functools.partial(loss, network=dmft.MLP(activation=activation))
     rates, late = jnp.full(120, 0.5), 0.5 * (jnp.arange(120) >= 60)
     real = dmft.FiniteWidth(width=16384, replicas=16)
-    truth = (loss(rates + 0.1 * late, solver=real) - loss(rates - 0.1 * late, solver=real)) / 0.2
-    value, gradient = jax.value_and_grad(loss)(rates, dmft.Crossings(), dmft.Causal())
-    assert value == approx(loss(rates, solver=dmft.Causal()), abs=1e-6)
+    truth = (found(rates + 0.1 * late, solver=real) - found(rates - 0.1 * late, solver=real)) / 0.2
+    value, gradient = jax.value_and_grad(found)(rates, dmft.Crossings(), dmft.Causal())
+    assert value == approx(found(rates, solver=dmft.Causal()), abs=1e-6)
     assert gradient @ late == approx(truth, rel=STATED)
 
 
-def test_some_dozens_of_entries_are_differenced_without_a_warning():
+@pytest.mark.parametrize(("derivative", "step"), [(None, 0.08), (dmft.Differences(step=0.3), 0.3)])
+def test_some_dozens_of_entries_are_differenced_without_a_warning(derivative, step):
     rates = jnp.linspace(0.3, 0.6, 12)
     with warnings.catch_warnings(action="error"):
-        gradient = jax.grad(loss)(rates)
-    moves = 0.08 * np.diag(rates)
+        gradient = jax.grad(loss)(rates, derivative)
+    moves = step * np.diag(rates)
     by_hand = [(loss(rates + move) - loss(rates - move)) / (2 * move.sum()) for move in moves]
     np.testing.assert_allclose(gradient, by_hand, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_smoothing_differentiates_a_network_smoothed_by_the_width_that_is_given():
+    rates, relu = jnp.linspace(0.3, 0.6, 12), dmft.MLP()
+    field = np.sqrt(np.mean([np.square(task.x) for task in TASKS]))
+    smooth = dmft.MLP(activation=relu.activation.smoothed(0.6 * field))
+    by_hand = (loss(1.01 * rates, network=smooth) - loss(0.99 * rates, network=smooth)) / 0.02
+    assert jax.grad(loss)(rates, dmft.Smoothing(width=0.6)) @ rates == approx(by_hand, rel=2e-3)
+
+
+def test_copies_of_an_example_share_one_crossing_however_many_there_are():
+    """The field falls through 0 by 1 a step, and then stops. 600 copies span several blocks."""
+    now, trains = jnp.full((600, 3), 0.5), jnp.ones(600, bool)
+    gains = _crossings._steps_per_shift(now, now - 1, now - 1, trains)
+    np.testing.assert_allclose(gains, 1 / 600, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +114,9 @@ def test_a_gradient_that_cannot_fit_is_refused_although_its_solve_fits(monkeypat
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "method", [dmft.methods.EWC(1.0), dmft.methods.SI(0.1), dmft.methods.MAS(0.1)], ids=type
+    "method",
+    [EWC(1.0), SI(0.1), MAS(0.1), [LwF(0.5), DER(4, 0.5, 0.5), AGEM(4), KernelAnchor(5, buffer=4)]],
+    ids=["EWC", "SI", "MAS", "those that replay"],
 )
 def test_adam_and_a_method_where_a_weights_gradient_is_exactly_zero(method):
     """The first input is always 0, so Adam takes the square root of 0 for its weights."""
@@ -109,6 +135,7 @@ def test_adam_and_a_method_where_a_weights_gradient_is_exactly_zero(method):
 
 
 @pytest.mark.slow
+@needs_mnist
 def test_crossings_stay_bounded_where_similar_examples_cross_together():
     """On the paper's images at a high rate, uncapped boundary terms reach 10⁸."""
     _, (_, tasks, _) = reference("paper_mnist")

@@ -29,6 +29,8 @@ from .._solver import Solver
 from ..limit._population import Population, PopulationStep
 from ._solver import Causal
 
+_OVERLAPS_AT_ONCE = 256  # rows of examples × examples, so that memory stays linear in them
+
 
 def obstacle(solver: Solver, problem: Problem, record: Record) -> str | None:
     """Return what the crossings need and this solve lacks, if anything."""
@@ -58,8 +60,12 @@ def _steps_per_shift(now: Field, following: Field, last: Field, trains: Array) -
     # Similar examples that cross together each correct the same perturbation. Their sum is held to
     # one whole correction, or it would overshoot and grow from step to step.
     direction = divide(now, jnp.linalg.norm(now, axis=1, keepdims=True))
-    overlap = jnp.abs(contract("is,js->ij", direction, direction))
-    load = contract("ij,js->is", overlap, gain) * jnp.abs(next_move - move).max(axis=0)
+
+    def shared(example: Array) -> Array:
+        return contract("j,js->s", jnp.abs(contract("js,s->j", direction, example)), gain)
+
+    load = jax.lax.map(shared, direction, batch_size=_OVERLAPS_AT_ONCE)
+    load *= jnp.abs(next_move - move).max(axis=0)
     return gain / jnp.maximum(1, load)
 
 
