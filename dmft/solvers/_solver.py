@@ -76,7 +76,7 @@ class Solver(eqx.Module):
 
     def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
         """Return what all replicas are drawn from."""
-        return Origin(key if problem.start is None else problem.start.key)
+        return plain_origin(problem, key)
 
     def _joined(self, run: Run, problem: Problem, timeline: Timeline) -> Run:
         """Do what needs all the replicas' runs at once."""
@@ -101,6 +101,10 @@ class Solver(eqx.Module):
         # At 0, the differences through a kink have no step on one side, or on either.
         scales = {name: x for name, x in vars(network).items() if isinstance(x, jax.Array)}
         return {name: (value, value == 0) for name, value in scales.items()}
+
+
+def plain_origin(problem: Problem, key: PRNGKeyArray) -> Origin:
+    return Origin(key if problem.start is None else problem.start.key)
 
 
 def as_equations(equations: SaddlePoint | type[SaddlePoint]) -> SaddlePoint:

@@ -12,8 +12,6 @@ from .._sharding import over_samples
 from ..finite._architecture import Weights
 from ..finite._convolutional import Convolutional
 
-DEFAULT_CHANNELS = 128
-
 
 class SampledChannels(Convolutional):
     """A wide network whose channels get even noise for their first filter, bias and readout."""

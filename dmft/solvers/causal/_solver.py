@@ -1,30 +1,24 @@
 """The saddle point solved in time order."""
 
 import dataclasses
-import math
 
 import equinox as eqx
 from jaxtyping import PRNGKeyArray
 
 from ...equations._saddle_point import SaddlePoint
 from ...problem._arrays import as_int, flag
-from ...problem._networks import ConvNet, Network
+from ...problem._networks import Network
 from ...problem._problem import Problem
-from ...problem._spaces import Space
-from ...problem._training import GradientDescent, above_zero
+from ...problem._training import above_zero
 from ...training._model import Model
 from ...training._record import Record
 from ...training._state import TrainState
-from .._budget import population_bytes, population_cost
 from .._checkpoint import Origin
 from .._refine import as_sampling_tolerance
-from .._solver import Solver, as_equations
-from ..finite._network import RealNetwork
-from ..limit._population import Population
-from ..limit._resume import earlier_rank, was_dense
+from .._solver import as_equations
+from ..limit._resume import earlier_rank
 from ..limit._solver import DEFAULT_REPLICAS, DEFAULT_SAMPLES, SamplingSolver
-from ._channels import DEFAULT_CHANNELS, SampledChannels
-from ._layers import draw_layers, even_inputs
+from ._kinds import OfChannels, OfNeurons, kind_of
 
 # A narrower run adds less noise to the extrapolation, and more bias of second order.
 _WIDTH_RATIO = 4
@@ -81,18 +75,9 @@ class Causal(SamplingSolver):
         self.rank_tolerance = above_zero(rank_tolerance, "rank_tolerance")
         self.equations = as_equations(equations)
 
-    def _capacity(self, problem: Problem) -> int | None:
-        """The rows of each basis, or None for dense matrices."""
-        if isinstance(problem.network, ConvNet):
-            return None
-        rank = self.rank
-        if rank is None:
-            rank = 16 * math.ceil(2 + problem.trained * math.sqrt(problem.num_outputs) / 2)
-            if isinstance(problem.training, GradientDescent):
-                rank = min(rank, max(1, problem.batch_size * sum(problem.steps)))
-        rank += earlier_rank(problem)
-        dense = problem.space == Space.EXPLICIT or 2 * rank >= self.samples or was_dense(problem)
-        return None if dense else rank
+    def _sampling(self, problem: Problem) -> OfNeurons | OfChannels:
+        kind = kind_of(problem.network)
+        return kind(problem, self.samples, self.rank, self.rank_tolerance, self.equations)
 
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
         notes = super()._check(problem, record)
@@ -102,11 +87,7 @@ class Causal(SamplingSolver):
                 "with `Record(checkpoint=True)` or `start`: train all the tasks in one solve"
             )
         if self._dense(problem) and not self.extrapolate:
-            why = f"The learned weights need a rank too near the {self.samples:,} samples"
-            if problem.space == Space.EXPLICIT:
-                why = "The optimiser, a method or a new `velocity` acts on single weights"
-            if isinstance(problem.network, ConvNet):
-                why = "Filters between layers learn from every position of every image"
+            why = self._sampling(problem).why_dense()
             notes += (
                 f"{why}, so Causal keeps them as dense matrices: it is an ensemble of networks of "
                 "that width, with a bias that more `samples` lower."
@@ -116,7 +97,7 @@ class Causal(SamplingSolver):
         return notes
 
     def _enlarged(self, problem: Problem) -> "Causal | None":
-        rank = self._capacity(problem)
+        rank = self._sampling(problem).capacity()
         return (
             None
             if rank is None
@@ -124,29 +105,19 @@ class Causal(SamplingSolver):
         )
 
     def _bytes(self, problem: Problem, record: Record) -> float:
-        if isinstance(problem.network, ConvNet):
-            return SampledChannels(problem).bytes(record, self.samples, self.replicas)
-        rank = self._capacity(problem) or self.samples
-        return population_bytes(problem, record, self.samples, self.replicas, rank)
+        return self._sampling(problem).bytes(record, self.replicas)
 
     def _advice(self, problem: Problem, record: Record) -> str:
-        if isinstance(problem.network, ConvNet):
-            return "Use fewer `samples`, which are the channels, or a smaller `batch_size`."
-        return super()._advice(problem, record)
+        return self._sampling(problem).advice or super()._advice(problem, record)
 
     def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
-        if isinstance(problem.network, ConvNet):
-            return Solver._origin(self, problem, record, key)
-        origin = super()._origin(problem, record, key)
-        return dataclasses.replace(origin, even_inputs=even_inputs(problem, self.samples))
+        return self._sampling(problem).origin(key)
 
     def _dense(self, problem: Problem) -> bool:
-        return problem.network.depth > 1 and self._capacity(problem) is None
+        return problem.network.depth > 1 and self._sampling(problem).capacity() is None
 
     def _step_cost(self, problem: Problem, record: Record) -> float:
-        if isinstance(problem.network, ConvNet):
-            return SampledChannels(problem).step_cost(record, self.samples)
-        return population_cost(problem, self.samples, self._capacity(problem) or self.samples)
+        return self._sampling(problem).step_cost(record)
 
     def _narrower(self, problem: Problem) -> "Causal | None":
         if self.extrapolate:
@@ -169,13 +140,8 @@ class Causal(SamplingSolver):
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Model:
-        if isinstance(problem.network, ConvNet):
-            channels = SampledChannels(problem)
-            weights = channels.initialize(self.samples, key)
-            return RealNetwork(problem, channels, self.equations, weights, earlier)
-        layers, rank = draw_layers(problem, origin, self.samples, key), self._capacity(problem)
-        return Population(problem, self.equations, *layers, rank, self.rank_tolerance, earlier)
+        return self._sampling(problem).model(origin, key, earlier)
 
 
 def default_samples(network: Network) -> int:
-    return DEFAULT_CHANNELS if isinstance(network, ConvNet) else DEFAULT_SAMPLES
+    return kind_of(network).default_samples

@@ -16,6 +16,14 @@ from ._inputs import carried_inputs
 DEFAULT_SAMPLES, DEFAULT_REPLICAS = 2048, 16
 
 
+def sampling_origin(problem: Problem, key: PRNGKeyArray) -> Origin:
+    if problem.start is None:
+        directions = principal_directions(problem.x[: problem.trained])
+    else:
+        key, directions = problem.start.key, jax.lax.stop_gradient(problem.start.directions)
+    return Origin(key, directions, carried_inputs(problem))
+
+
 class SamplingSolver(Solver):
     samples: eqx.AbstractVar[int]
 
@@ -25,11 +33,7 @@ class SamplingSolver(Solver):
         return ()
 
     def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
-        if problem.start is None:
-            directions = principal_directions(problem.x[: problem.trained])
-        else:
-            key, directions = problem.start.key, jax.lax.stop_gradient(problem.start.directions)
-        return Origin(key, directions, carried_inputs(problem))
+        return sampling_origin(problem, key)
 
     def _joined(self, run: Run, problem: Problem, timeline: Timeline) -> Run:
         return corrected(run, problem, timeline)
