@@ -36,6 +36,11 @@ def own_phases(weights: Float[Array, "phase task"]) -> Int[Array, " task"]:
     return jnp.argmax(divide(weights, weights.max(axis=-1, keepdims=True)), axis=-2)
 
 
+def learned_before(weights: Float[Array, "phase task"]) -> Bool[Array, "phase task"]:
+    """Whether each task's own phase came before each phase."""
+    return own_phases(weights) < jnp.arange(len(weights))[:, None]
+
+
 def _measure(source: Solution | Numbers, score: str, metric: str) -> Estimate:
     if score not in SCORES:
         raise unknown_name("score", score, SCORES)
@@ -98,9 +103,9 @@ def _all_metrics(
 
     own, sign = own_phases(weights), -1 if kind == "accuracy" else 1
     tasks, phases = jnp.arange(len(own)), jnp.arange(len(ends))[:, None]
-    badness = sign * scores
+    badness, before = sign * scores, learned_before(weights)
     last, first = badness[ends], badness[np.append(0, ends[:-1])]  # of each phase
-    learned, earlier = last[own, tasks], own < len(ends) - 1
+    learned, earlier = last[own, tasks], before[-1]
     best = jnp.min(last, axis=0, where=(phases >= own) & (phases < len(ends) - 1), initial=jnp.inf)
     reference = jnp.where(earlier, learned if kind == "loss" else best, 1)
     phase_of = np.searchsorted(ends, np.arange(1, len(scores)))
@@ -113,8 +118,8 @@ def _all_metrics(
         forgetting_rate=mean(divide(last[-1] - reference, sign * reference), earlier),
         backward_transfer=mean(learned - last[-1], earlier),
         forward_transfer=mean(badness[0] - first[own, tasks], own > 0),
-        stability_gap=mean(worst - first, phases > own),
-        recovered_gap=mean(worst - jnp.maximum(first, last), phases > own),
+        stability_gap=mean(worst - first, before),
+        recovered_gap=mean(worst - jnp.maximum(first, last), before),
     )
     return metrics, jnp.any(reference == 0)
 
@@ -240,4 +245,4 @@ def check_later_phase(weights: Float[Array, "phase task"], what: str) -> None:
 
 @jax.jit
 def _any_earlier(weights: Float[Array, "phase task"]) -> Bool[Array, ""]:
-    return jnp.any(own_phases(weights) < len(weights) - 1)
+    return learned_before(weights)[-1].any()

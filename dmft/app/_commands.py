@@ -1,7 +1,6 @@
 """The commands for studies. Each imports what it needs, so that `--help` is quick."""
 
 import importlib.resources
-import io
 import json as json_module
 import pathlib
 import re
@@ -105,6 +104,7 @@ def plot(
         point: The point whose curves and kernels to draw. By default the last that succeeded.
         format: Of the files.
     """
+    from ..plots._style import encoded
     from ._collect import load
     from ._figures import figures_of
     from ._report import report
@@ -113,11 +113,10 @@ def plot(
     made, out = figures_of(results, folder, point), (out or folder / "figures").expanduser()
     out.mkdir(parents=True, exist_ok=True)
     for name, figure in made.items():
-        image = io.BytesIO()
-        figure.savefig(image, format=format, dpi=130)
-        write_atomically(out / f"{name}.{format}", image.getbuffer())
+        write_atomically(out / f"{name}.{format}", encoded(figure, format, dpi=130))
         print(printable(str(out / f"{name}.{format}")))
-    write_atomically(out / "report.html", report(results, made).encode())
+    pictures = {name: encoded(figure, dpi=90) for name, figure in made.items()}
+    write_atomically(out / "report.html", report(results, pictures).encode())
     print(printable(str(out / "report.html")))
 
 

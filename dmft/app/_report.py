@@ -1,13 +1,11 @@
 """A study as one HTML page, which needs no other file and holds no script."""
 
 import base64
-import io
 import json
 from html import escape
 
 import pandas
 import xarray
-from matplotlib.figure import Figure
 
 from ._text import failures, metrics_table
 
@@ -31,17 +29,15 @@ pre { white-space: pre-wrap } h1 { overflow-wrap: anywhere }
 """
 
 
-def _figure(figure: Figure, caption: str) -> str:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=90)
-    source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+def _figure(png: bytes, caption: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     return (
         f'<figure><img src="{source}" alt="{escape(caption)}">'
         f"<figcaption>{escape(caption)}</figcaption></figure>"
     )
 
 
-def report(results: xarray.Dataset, figures: dict[str, Figure]) -> str:
+def report(results: xarray.Dataset, pngs: dict[str, bytes]) -> str:
     name, (header, rows) = escape(results.attrs["name"]), metrics_table(results)
     settings = json.dumps(json.loads(results.attrs["settings"]), indent=2, ensure_ascii=False)
     parts = [
@@ -53,7 +49,7 @@ def report(results: xarray.Dataset, figures: dict[str, Figure]) -> str:
         pandas.DataFrame(rows, columns=header, dtype=str).to_html(index=False, border=0),
         *(f"<p>{escape(line)}</p>" for line in failures(results)),
         "<h2>Figures</h2>",
-        *(_figure(figures[kind], text) for kind, text in _CAPTIONS.items() if kind in figures),
+        *(_figure(pngs[kind], text) for kind, text in _CAPTIONS.items() if kind in pngs),
         f"<h2>Settings</h2><pre>{escape(settings)}</pre></html>",
     ]
     return "\n".join(parts)

@@ -111,8 +111,7 @@ def stability_gap(
 
 def _since_switch(solution: Solution, score: str) -> tuple[np.ndarray, Estimate]:
     steps, ends = np.asarray(solution.steps), np.array(solution.phase_ends)
-    own = np.asarray(_metrics.own_phases(solution.task_weights))
-    is_earlier = own < np.arange(1, len(ends))[:, None]  # for each switch, and task
+    is_earlier = np.asarray(_metrics.learned_before(solution.task_weights))[1:]  # at each switch
     recorded = [steps[a : b + 1] - steps[a] for a, b in itertools.pairwise(ends)]
     offsets = np.array(sorted(set.intersection(*map(set, recorded))))
     rows = np.searchsorted(steps, steps[ends[:-1], None] + offsets)

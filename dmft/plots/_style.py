@@ -27,9 +27,13 @@ class _NotebookFigure(Figure):
     """Jupyter draws a plain Figure only once pyplot has been used."""
 
     def _repr_png_(self) -> bytes:
-        image = io.BytesIO()
-        self.savefig(image, format="png", dpi=80)
-        return image.getvalue()
+        return encoded(self)
+
+
+def encoded(figure: Figure, format: str = "png", dpi: int = 80) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format=format, dpi=dpi)
+    return image.getvalue()
 
 
 def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
