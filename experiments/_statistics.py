@@ -102,7 +102,7 @@ def curves(
         axes.plot(line[along], mean, marker=next(markers), ms=4, color=shade, label=label)
     axes.set(xscale="log", xlabel=f"{along.replace('_', ' ')} (bands: 95%)", title=title)
     axes.set_ylabel(labels[values.name])
-    if along != "richness" and values.sizes[along] < 7:
+    if values.sizes[along] < (4 if along == "richness" else 7):
         axes.set_xticks(values[along], [f"{value:g}" for value in values[along].values])
         axes.minorticks_off()
     if by is not None:

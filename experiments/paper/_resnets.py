@@ -46,6 +46,13 @@ def resnet(options: Options, draw: int, width: int, **network: Any) -> dict[str,
     if options.size == "full":
         record = dict(probe=256, kernels=True)
         return on_cifar(options, draw, network=network, solver=dict(width=width), record=record)
+    solver = dmft.FiniteWidth(width=width, base_width=BASE_WIDTH, replicas=1)
+    return on_mnist(options, draw, solver, **network)
+
+
+def on_mnist(
+    options: Options, draw: int, solver: dmft.Causal | dmft.FiniteWidth, **network: Any
+) -> dict[str, float]:
     rate, steps = sized(options, (0.01, 4), (2.0, 200))
     solution = dmft.solve(
         dmft.ResNet(**dict(depth=sized(options, 3, 6), batch_norm=False) | network),
@@ -57,7 +64,7 @@ def resnet(options: Options, draw: int, width: int, **network: Any) -> dict[str,
             loss="cross_entropy",
             seed=draw,
         ),
-        dmft.FiniteWidth(width=width, base_width=BASE_WIDTH, replicas=1),
+        solver,
         record=dmft.Record(per_phase=1, probe=64, kernels=True),
         key=draw,
         throw=False,
