@@ -5,6 +5,7 @@ import pytest
 from cases import DESCENT, ENDS, random_tasks, reference, rms
 
 import dmft
+from dmft.results._estimate import jackknife
 
 
 def derived(solution):
@@ -108,6 +109,13 @@ def test_pairing_tightens_a_difference():
     )
     paired = high.estimate(lambda a, b: a.loss[-1, 0] - b.loss[-1, 0], low)
     assert 0 < paired.stderr < 0.3 * high.loss_stderr[-1, 0]
+
+
+@pytest.mark.parametrize("count", [3, 7, 16])
+def test_replicas_that_agree_have_an_error_bar_of_exactly_zero(count):
+    accuracies = np.tile(np.linspace(0, 1, 21, dtype=np.float32), (count, 1))
+    assert not jackknife(accuracies).any()
+    assert not jackknife(accuracies.T, axis=1).any()
 
 
 def test_one_replica_has_no_error_bar():
