@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -103,6 +104,20 @@ def memory() -> None:
     )
 
 
+def estimate_row(
+    name: str, tasks: list, solver: Any, depth: int, training: Callable, at: jax.Array
+) -> list[str]:
+    network = dmft.MLP(activation="tanh", depth=depth)
+
+    def loss(value: jax.Array) -> jax.Array:
+        return dmft.solve(network, tasks, training(value), solver, record=ENDS).loss_matrix[-1, 0]
+
+    size = jax.jit(jax.grad(loss)).lower(at).compile().memory_analysis().temp_size_in_bytes
+    _, timeline, forward = plan(network, tasks, training(at), solver, ENDS)
+    found = gradient_bytes((network, tasks, training(at), solver, None), ENDS, timeline, forward)
+    return [name, f"{found / 1e6:,.0f}", f"{size / 1e6:,.0f}", f"{found / size:.2f}"]
+
+
 def estimate() -> None:
     """The memory by which a gradient is refused, beside the buffers that XLA gives it."""
     paper, small = [dmft.Task(x, y) for x, y in paper_arrays()], random_tasks(5)
@@ -112,14 +127,20 @@ def estimate() -> None:
         "FiniteWidth, 2 layers": (paper, dmft.FiniteWidth(width=1024, replicas=2), 400, 2),
         "FixedPoint": (paper, dmft.FixedPoint(replicas=2), 200, 1),
     }
+
+    def stepped(rates: jax.Array) -> dmft.GradientDescent:
+        return dmft.GradientDescent(learning_rate=rates, steps=len(rates) // 2)
+
+    def flowing(fast: bool, duration: jax.Array) -> dmft.GradientFlow:
+        return dmft.GradientFlow(duration=duration, reverse_only=fast)
+
     rows = []
     for name, (tasks, solver, steps, depth) in cases.items():
-        network, rates = dict(activation="tanh", depth=depth), jnp.full(2 * steps, 0.25)
-        gradient = jax.jit(jax.grad(functools.partial(descent, tasks, solver, **network)))
-        size = gradient.lower(rates, 0).compile().memory_analysis().temp_size_in_bytes
-        given = dmft.MLP(**network), tasks, dmft.GradientDescent(learning_rate=rates, steps=steps)
-        found = gradient_bytes((*given, solver, None), ENDS, *plan(*given, solver, ENDS)[1:])
-        rows.append([name, f"{found / 1e6:,.0f}", f"{size / 1e6:,.0f}", f"{found / size:.2f}"])
+        given = tasks, solver, depth
+        rows.append(estimate_row(name, *given, stepped, jnp.full(2 * steps, 0.25)))
+        for fast in () if name == "FixedPoint" else (False, True):  # it steps along a flow too
+            label, training = f"  flow, reverse_only={fast}", functools.partial(flowing, fast)
+            rows.append(estimate_row(label, *given, training, jnp.full(2, 20.0)))
     show("A gradient's memory", ["", "estimate (MB)", "buffers (MB)", "ratio"], rows)
 
 

@@ -14,7 +14,9 @@ from jax.interpreters.partial_eval import JaxprTracer
 from jaxtyping import Array, PyTree
 
 from ..problem._problem import Problem
+from ..problem._training import GradientFlow
 from ..training._driver import begin, chunks_of
+from ..training._flow import integrator_copies
 from ..training._record import Record, Timeline
 from ._budget import record_bytes, refuse_if_too_large
 from ._compiled import bounded_jit
@@ -54,10 +56,13 @@ def when_differentiated(
                 return
         # Reverse mode only records what is done to the tangents, to run it backwards later.
         if any(isinstance(leaf, JaxprTracer) for leaf in jax.tree.leaves(direction)):
+            shorter = (
+                "`reverse_only=True` with a low `max_steps`" if timeline.flow else "fewer steps"
+            )
             refuse_if_too_large(
                 gradient_bytes(shapes, record, timeline, size),
-                "That is with its gradient, which keeps about √steps states of the network. Use "
-                "fewer `samples` or steps, or `jax.jvp`.",
+                "That is with its gradient, which keeps many states of the network. Use fewer "
+                f"`samples`, {shorter}, or `jax.jvp`.",
             )
 
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(settings)):
@@ -72,7 +77,12 @@ def gradient_bytes(settings: Settings, record: Record, timeline: Timeline, size:
     replicas = settings[3]._replicas
     # Every replica keeps its checkpoints. Only those at work hold the steps between two of them.
     checkpoints = len(chunks.phase) / group * (replicas if on_cpu() else at_once(replicas))
-    return 2 * size + kept * (checkpoints + 2 * longest * group * at_once(replicas))
+    between: float = 2 * longest * group
+    if timeline.flow:
+        training = settings[2]
+        assert isinstance(training, GradientFlow)
+        between += integrator_copies(training, group)
+    return 2 * size + kept * (checkpoints + between * at_once(replicas))
 
 
 @bounded_jit  # for its cache of traces

@@ -26,6 +26,11 @@ def loss(rates, derivative=None, solver=SMALL, network=dmft.MLP(), **training): 
     return found.loss_matrix[-1, 0]
 
 
+def slope_of_real_networks(found, rates, along):
+    real = functools.partial(found, solver=dmft.FiniteWidth(width=16384, replicas=16))
+    return (real(rates + 0.1 * along) - real(rates - 0.1 * along)) / 0.2
+
+
 def traced_gradient(steps, **options):
     return jax.eval_shape(jax.grad(lambda rates: loss(rates, **options)), jnp.full(steps, 0.5))
 
@@ -37,11 +42,20 @@ def traced_gradient(steps, **options):
 def test_crossings_are_within_their_stated_bias_of_real_networks(activation):
     found = functools.partial(loss, network=dmft.MLP(activation=activation))
     rates, late = jnp.full(120, 0.5), 0.5 * (jnp.arange(120) >= 60)
-    real = dmft.FiniteWidth(width=16384, replicas=16)
-    truth = (found(rates + 0.1 * late, solver=real) - found(rates - 0.1 * late, solver=real)) / 0.2
+    truth = slope_of_real_networks(found, rates, late)
     value, gradient = jax.value_and_grad(found)(rates, dmft.Crossings(), dmft.Causal())
     assert value == approx(found(rates, solver=dmft.Causal()), abs=1e-6)
     assert gradient @ late == approx(truth, rel=STATED)
+
+
+@pytest.mark.slow
+def test_crossings_meet_real_networks_at_low_richness_where_smoothing_does_not():
+    """Over 12 keys they are 0.8% high and 7.3% low, and one key's gap scatters by 0.8%."""
+    found = functools.partial(loss, network=dmft.MLP(richness=0.3))
+    rates, late = jnp.full(120, 0.5), 0.5 * (jnp.arange(120) >= 60)
+    truth = slope_of_real_networks(found, rates, late)
+    assert jax.grad(found)(rates, dmft.Crossings(), dmft.Causal()) @ late == approx(truth, rel=0.04)
+    assert jax.grad(found)(rates, dmft.Smoothing(), dmft.Causal()) @ late != approx(truth, rel=0.04)
 
 
 @pytest.mark.parametrize(("derivative", "step"), [(None, 0.08), (dmft.Differences(step=0.3), 0.3)])
@@ -110,6 +124,27 @@ def test_a_gradient_that_cannot_fit_is_refused_although_its_solve_fits(monkeypat
         traced_gradient(len(rates), **options)
     with pytest.raises(MemoryError, match="60,000 differenced"):
         traced_gradient(60000, derivative=dmft.Differences())
+
+
+@pytest.mark.parametrize(("reverse_only", "buffers"), [(False, 2.3e9), (True, 2.8e9)])
+def test_a_flows_gradient_is_refused_near_the_size_of_its_buffers(
+    monkeypatch, reverse_only, buffers
+):
+    """`buffers` is what XLA allocates for this gradient on a CPU."""
+
+    def traced(available):
+        def flowed(duration):
+            training = dmft.GradientFlow(duration=duration, reverse_only=reverse_only)
+            network = dmft.MLP(activation="tanh", depth=2)
+            solver = dmft.FiniteWidth(width=1024, replicas=2)
+            return dmft.solve(network, TASKS, training, solver, record=ENDS).loss_matrix[-1, 0]
+
+        monkeypatch.setattr(_budget, "available_bytes", lambda: available)
+        return jax.eval_shape(jax.grad(flowed), jnp.full(2, 20.0))
+
+    assert traced(2 * buffers).shape == (2,)
+    with pytest.raises(MemoryError, match=r"with its gradient.*`max_steps`"):
+        traced(buffers / 2)
 
 
 @pytest.mark.slow
