@@ -56,8 +56,9 @@ def mean_of(values: Numbers) -> Estimate:
 def jackknife(left_out: Array, axis: int = 0) -> Array:
     """The standard error of a quantity, from its values with each replica left out in turn."""
     # The mean of equal values is rounded, which would give them an error bar.
-    shifted = left_out - jax.lax.index_in_dim(left_out, 0, axis)
-    return root((left_out.shape[axis] - 1) * jnp.var(shifted, axis=axis))
+    agree = jnp.all(left_out - jax.lax.index_in_dim(left_out, 0, axis) == 0, axis=axis)
+    variance = jnp.where(agree, 0, jnp.var(left_out, axis=axis))
+    return root((left_out.shape[axis] - 1) * variance)
 
 
 @functools.partial(jax.jit, static_argnames="axis")

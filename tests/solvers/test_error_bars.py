@@ -118,6 +118,12 @@ def test_replicas_that_agree_have_an_error_bar_of_exactly_zero(count):
     assert not jackknife(accuracies.T, axis=1).any()
 
 
+def test_a_failed_replica_among_equal_ones_leaves_the_error_bar_unknown():
+    values = np.ones((64, 4096), np.float32)  # large enough for XLA's `max` to skip a NaN
+    values[5] = np.nan
+    assert np.isnan(jackknife(values)).all()
+
+
 def test_one_replica_has_no_error_bar():
     solution = dmft.solve(dmft.MLP(), random_tasks(), DESCENT, dmft.Causal(replicas=1))
     assert solution.outputs_stderr is None
