@@ -28,10 +28,18 @@ from ._harness import (
 )
 
 
+def stepped(rates: jax.Array) -> dmft.GradientDescent:
+    return dmft.GradientDescent(learning_rate=rates, steps=len(rates) // 2)
+
+
+def flowing(fast: bool, duration: jax.Array) -> dmft.GradientFlow:
+    return dmft.GradientFlow(duration=duration, reverse_only=fast)
+
+
 def descent(
     tasks: list, solver: Any, rates: jax.Array, key: Any, derivative: Any = None, **network: Any
 ) -> jax.Array:
-    training = dmft.GradientDescent(learning_rate=rates, steps=len(rates) // 2)
+    training = stepped(rates)
     options = dict(record=ENDS, key=key, derivative=derivative)
     return dmft.solve(dmft.MLP(**network), tasks, training, solver, **options).loss_matrix[-1, 0]
 
@@ -39,7 +47,7 @@ def descent(
 def flow(
     fast: bool, tasks: list, solver: Any, duration: Any, key: Any, **network: Any
 ) -> jax.Array:
-    training = dmft.GradientFlow(duration=duration, reverse_only=fast)
+    training = flowing(fast, duration)
     solution = dmft.solve(dmft.MLP(**network), tasks, training, solver, record=ENDS, key=key)
     return solution.loss_matrix[-1, 0]
 
@@ -127,13 +135,6 @@ def estimate() -> None:
         "FiniteWidth, 2 layers": (paper, dmft.FiniteWidth(width=1024, replicas=2), 400, 2),
         "FixedPoint": (paper, dmft.FixedPoint(replicas=2), 200, 1),
     }
-
-    def stepped(rates: jax.Array) -> dmft.GradientDescent:
-        return dmft.GradientDescent(learning_rate=rates, steps=len(rates) // 2)
-
-    def flowing(fast: bool, duration: jax.Array) -> dmft.GradientFlow:
-        return dmft.GradientFlow(duration=duration, reverse_only=fast)
-
     rows = []
     for name, (tasks, solver, steps, depth) in cases.items():
         given = tasks, solver, depth

@@ -1,6 +1,7 @@
 """Memory estimates, so that a problem that cannot fit is refused before any work."""
 
 import contextlib
+import math
 import pathlib
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ..problem._problem import Problem
+from ..problem._training import GradientFlow
 from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
 from ._sharding import at_once
@@ -28,6 +30,15 @@ def state_copies(problem: Problem) -> int:
     """About how many copies of the parameters the optimiser's state holds."""
     users = len(problem.methods) + (problem.optimizer is not None)
     return len(jax.tree.leaves(problem.hyperparameters)) + 3 * users
+
+
+def integrator_copies(training: GradientFlow, stretches: int) -> float:
+    """About how many copies of the state diffrax keeps, to reverse so many stretches of a flow.
+
+    The factors are fitted to XLA's buffers. The steps really taken do not matter, as the buffers
+    are allocated beforehand.
+    """
+    return (stretches + 2) * math.sqrt(2 * training.max_steps) if training.reverse_only else 600
 
 
 def population_bytes(

@@ -16,9 +16,8 @@ from jaxtyping import Array, PyTree
 from ..problem._problem import Problem
 from ..problem._training import GradientFlow
 from ..training._driver import begin, chunks_of
-from ..training._flow import integrator_copies
 from ..training._record import Record, Timeline
-from ._budget import record_bytes, refuse_if_too_large
+from ._budget import integrator_copies, record_bytes, refuse_if_too_large
 from ._compiled import bounded_jit
 from ._derivatives import Differences, Policy
 from ._sharding import at_once, on_cpu
@@ -78,9 +77,7 @@ def gradient_bytes(settings: Settings, record: Record, timeline: Timeline, size:
     # Every replica keeps its checkpoints. Only those at work hold the steps between two of them.
     checkpoints = len(chunks.phase) / group * (replicas if on_cpu() else at_once(replicas))
     between: float = 2 * longest * group
-    if timeline.flow:
-        training = settings[2]
-        assert isinstance(training, GradientFlow)
+    if isinstance(training := settings[2], GradientFlow):
         between += integrator_copies(training, group)
     return 2 * size + kept * (checkpoints + between * at_once(replicas))
 

@@ -1,7 +1,6 @@
 """Gradient flow: diffrax integrates the velocity that gradient descent steps along."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -127,15 +126,6 @@ def _worst_rms(error: PyTree) -> Scalar:
     leaves = [leaf for leaf in jax.tree.leaves(error) if leaf.size]
     worst = root(jnp.max(jnp.stack([jnp.mean(leaf**2) for leaf in leaves])))
     return jnp.where(jnp.isnan(worst), jnp.inf, worst)  # an overflow must shrink the step
-
-
-def integrator_copies(training: GradientFlow, stretches: int) -> float:
-    """About how many copies of the state diffrax keeps, to reverse so many stretches of a flow.
-
-    The factors are fitted to XLA's buffers. The steps really taken do not matter, as the buffers
-    are allocated beforehand.
-    """
-    return (stretches + 2) * math.sqrt(2 * training.max_steps) if training.reverse_only else 600
 
 
 def flow(
