@@ -8,6 +8,7 @@ import io
 import pathlib
 import tarfile
 
+import jax
 import numpy as np
 import pytest
 import xarray
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 import dmft
 from dmft.data._formats import CIFAR_BATCHES, read_cifar_archive, read_idx
+from dmft.solvers import _snapshot
 
 STORED = pathlib.Path(__file__).parent / "stored" / "solution_v1.nc"
 IMAGES = np.random.default_rng(0).integers(0, 10, (3, 5, 5), np.uint8)
@@ -66,6 +68,20 @@ def test_truncated_and_corrupt_files(write, tmp_path):
             np.testing.assert_array_equal(found, expected)
 
     check()
+
+
+def test_a_snapshot_with_any_byte_changed_or_cut_off_gives_a_fresh_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(_snapshot, "_SECONDS", 0)
+    snapshot, blank = _snapshot.Snapshot(tmp_path / "point", ""), np.zeros(2, np.float32)
+    snapshot.write([blank + 1], blank + 2, 3, is_last=False)
+    np.testing.assert_array_equal(
+        np.hstack(jax.tree.leaves(snapshot.read(blank, blank))), [1, 1, 2, 2, 3]
+    )
+    whole = snapshot.path.read_bytes()
+    for place, byte in enumerate(whole):
+        for rest in (b"", bytes([byte ^ 0x41]) + whole[place + 1 :]):
+            snapshot.path.write_bytes(whole[:place] + rest)
+            assert snapshot.read(blank, blank) == ([], blank, 0)
 
 
 def test_a_header_that_promises_terabytes_is_refused(tmp_path):

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import pathlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,6 +29,7 @@ from ..solvers._solver import Solver
 from ..solvers.causal._solver import Causal, default_samples
 from ..solvers.finite._solver import FiniteWidth
 from ..training._record import Record
+from ._notes import distinct, noted
 from ._schema import (
     ARCHITECTURES,
     LEARNING_METHODS,
@@ -56,6 +58,7 @@ class Job:
     solver: Solver
     record: Record
     seed: int
+    notes: tuple[str, ...] = ()  # the warnings from reading its data and building it
 
 
 class Builder:
@@ -66,9 +69,14 @@ class Builder:
 
     def __init__(self, folder: pathlib.Path, swept: set[str]):
         self.folder, self.swept = folder, swept
-        self._kept: dict[str, tuple[str, Any]] = {}
+        self._kept: dict[str, tuple[str, Any, list[str]]] = {}
 
     def __call__(self, settings: Settings) -> Job:
+        with noted() as notes:
+            job = self._job(settings)
+        return dataclasses.replace(job, notes=distinct(notes))
+
+    def _job(self, settings: Settings) -> Job:
         with _inside("data"):
             tasks = self._keep("tasks", settings["data"], self._tasks)
         with _inside("network"):
@@ -93,8 +101,12 @@ class Builder:
         except TypeError:  # a setting that is being tuned
             return make(dict(options))
         if self._kept.get(slot, ("",))[0] != key:
-            self._kept[slot] = key, make(dict(options))
-        return self._kept[slot][1]
+            with noted() as notes:
+                self._kept[slot] = key, make(dict(options)), notes
+        _, made, notes = self._kept[slot]
+        for note in notes:  # they hold for every point that shares these data
+            warnings.warn(note, stacklevel=1)
+        return made
 
     def _tasks(self, options: dict[str, Any]) -> tuple[Task, ...]:
         sequence = options.pop("sequence", None)

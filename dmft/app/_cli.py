@@ -1,6 +1,7 @@
 """The `dmft` command."""
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -14,6 +15,7 @@ from ..problem._status import SolveError
 from ..results._summary import printable
 from . import _commands
 from ._demo import demo
+from ._notes import CACHE_TROUBLE
 
 _CACHE_BYTES = 500 * 10**6
 
@@ -53,7 +55,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _warn(message: Warning | str, *where: object, **more: object) -> None:
-    print(printable(f"dmft: warning: {message}"), file=sys.stderr)
+    _print_once(printable(f"dmft: warning: {message}"))
+
+
+@functools.cache
+def _print_once(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def _keep_compilations() -> None:
@@ -61,7 +68,7 @@ def _keep_compilations() -> None:
     import pooch
 
     # A cache that cannot be used costs only time.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    warnings.filterwarnings("ignore", CACHE_TROUBLE)
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
     with contextlib.suppress(OSError, RuntimeError):  # the second, for a user with no home

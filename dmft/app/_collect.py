@@ -1,6 +1,5 @@
 """A study's points as one Dataset."""
 
-import contextlib
 import json
 import math
 import os
@@ -21,15 +20,26 @@ from ..analysis import (
     stability_gap,
 )
 from ..results._solution import Solution
-from ._folder import FORMAT_VERSION, Damaged, Folder
+from ._folder import Damaged, Folder
+from ._manifest import FORMAT_VERSION, THIS_CODE
+from ._notes import distinct
 from ._study import Study
 
 METRICS = {metric.__name__: metric for metric in (learning, average, forgetting, forgetting_rate)}
-SCORES = ("loss", "accuracy", "test_loss", "test_accuracy")
+SCORES = [split + score for split in ("", "test_", "validation_") for score in ("loss", "accuracy")]
+OTHER_VERSION = (
+    "Another version of dmft solved these points. For this version's numbers, run the study with "
+    "another --out."
+)
 
 
-def summary(solution: Solution) -> dict[str, tuple[tuple[str, ...], Any]]:
-    """A point's variables, with their axes. A metric that is undefined for it is left out."""
+def summary(solution: Solution) -> tuple[dict[str, tuple[tuple[str, ...], Any]], list[str]]:
+    """A point's variables with their axes, and its notes.
+
+    A metric that its phases or records do not allow is left out. One that its values leave
+    undefined is NaN, and a note says why.
+    """
+    notes = [*solution.notes]
     found: dict[str, Any] = dict(
         times=(("record",), solution.times), step=(("record",), solution.steps)
     )
@@ -53,12 +63,17 @@ def summary(solution: Solution) -> dict[str, tuple[tuple[str, ...], Any]]:
             if values is not None:
                 found[name + suffix] = ("record", "layer"), values
     for name, (metric, *which) in measures.items():
-        with contextlib.suppress(ValueError):
+        try:
             estimate = metric(solution, *which)
-            found[name] = (), estimate.value if solution.status else np.nan
-            if estimate.stderr is not None:
-                found[f"{name}_stderr"] = (), estimate.stderr if solution.status else np.nan
-    return found | dict(replicas=((), solution.num_replicas))
+        except ValueError as error:
+            if metric is forgetting_rate and f"forgetting_{which[0]}" in found:
+                found[name] = (), np.nan
+                notes += [f"`{name}` is NaN. {error}"] if solution.status else []
+            continue
+        found[name] = (), estimate.value if solution.status else np.nan
+        if estimate.stderr is not None:
+            found[f"{name}_stderr"] = (), estimate.stderr if solution.status else np.nan
+    return found | dict(replicas=((), solution.num_replicas)), notes
 
 
 def _coordinate(values: list[Any]) -> list[Any]:
@@ -78,18 +93,26 @@ def _is_classification(solution: Solution) -> bool:
     return bool(few) or solution._loss_name == "cross_entropy"
 
 
-def collect(study: Study, outcomes: Iterable[Solution | Damaged | None]) -> xarray.Dataset:
-    """`outcomes` has one entry for each point. Ragged axes are padded with NaN."""
-    rows, status, messages, names, classifies = [], [], [], set(), False
+def collect(
+    study: Study, outcomes: Iterable[Solution | Damaged | None], remarks: tuple[str, ...] = ()
+) -> xarray.Dataset:
+    """`outcomes` has one entry for each point, and `remarks` are notes on all that are finished.
+
+    Ragged axes are padded with NaN.
+    """
+    rows, status, messages, notes, names, classifies = [], [], [], [], set(), False
     for found in outcomes:
         if isinstance(found, Solution):
-            rows.append(summary(found))
+            row, own = summary(found)
+            rows.append(row)
+            notes.append("\n".join(distinct([*own, *remarks])))
             status.append(found.status.name)
-            messages.append("" if found.status else found.status.message)
+            messages.append("" if found.status.name == "success" else found.status.message)
             names.add(found.task_names)
             classifies = classifies or _is_classification(found)
         else:
             rows.append({})
+            notes.append("")
             status.append("pending" if found is None else "damaged")
             messages.append("" if found is None else f"{found.message} `dmft run` solves it again.")
     axes, grid = study.axes, tuple(map(len, study.sweep.values()))
@@ -99,6 +122,7 @@ def collect(study: Study, outcomes: Iterable[Solution | Damaged | None]) -> xarr
     variables: dict[str, Any] = {
         "status": (axes, np.reshape(status, grid)),
         "message": (axes, np.reshape(messages, grid)),
+        "notes": (axes, np.reshape(notes, grid)),
         "point": (axes, np.arange(len(rows)).reshape(grid)),
     }
     for name, dims in {name: dims for row in rows for name, (dims, _) in row.items()}.items():
@@ -133,8 +157,11 @@ def load(out: str | os.PathLike) -> xarray.Dataset:
         An xarray Dataset with an axis for each swept setting.
     """
     folder = Folder(out)
-    study = folder.study()
-    return collect(study, map(folder.outcome, range(len(study.points))))
+    owner = folder.owner()
+    remarks = (OTHER_VERSION,) * (owner.code != THIS_CODE)
+    results = collect(owner.study, map(folder.outcome, range(len(owner.data))), remarks)
+    folder.confirm(owner)
+    return results
 
 
 def solution(out: str | os.PathLike, point: int = 0) -> Solution:
@@ -148,7 +175,7 @@ def solution(out: str | os.PathLike, point: int = 0) -> Solution:
         Its whole Solution.
     """
     folder = Folder(out)
-    count = len(folder.study().points)
+    count = len(folder.owner().data)
     found = folder.solution(point) if 0 <= point < count else None
     if found is None:
         raise ValueError(f"{out} has no finished point {point}: its points are 0 to {count - 1}")

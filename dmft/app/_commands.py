@@ -10,17 +10,29 @@ from typing import Literal
 import jax
 import numpy as np
 
-from ..results._files import write_atomically
 from ..results._summary import printable
 from ..solvers._budget import readable
+from ._notes import Voice
 from ._text import as_csv, as_json, show_results, show_table, strict
 
 _STATES = {"Solution": "done", "Damaged": "damaged: to run"}
 
 
-def init() -> None:
-    """Print a commented study file: a small sweep that runs as it is."""
-    sys.stdout.write((importlib.resources.files(__package__) / "template.toml").read_text("utf-8"))
+def init(study: pathlib.Path | None = None, /) -> None:
+    """Write a commented study file: a small sweep that runs as it is.
+
+    Args:
+        study: A file that does not exist yet. Without it, the study is printed.
+    """
+    text = (importlib.resources.files(__package__) / "template.toml").read_text("utf-8")
+    if study is None:
+        sys.stdout.write(text)
+        return
+    try:
+        with study.expanduser().open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise ValueError(f"{study} exists already, and is kept: choose another name") from None
 
 
 def run(
@@ -34,26 +46,30 @@ def run(
     """Run a study. After an interruption, the same command resumes.
 
     Args:
-        study: A study file; `dmft init` prints one.
+        study: A study file; `dmft init` writes one.
         out: The folder for the results. By default the study's name with -results after it.
         dry_run: Check the study and show each point's size and memory, but solve nothing.
         shard: I/N runs the Ith of N shares, counted from 0, so that N jobs can fill one folder.
     """
     from . import _sweep
     from ._folder import Folder
+    from ._manifest import Manifest
     from ._study import read_study
 
     out = out or study.with_name(f"{study.stem}-results")
     share = re.fullmatch(r"(\d+)/(\d+)", shard)
     if not share:
         raise ValueError(f"--shard must be I/N, such as 0/4, not {shard!r}")
+    voice = Voice()
     if not dry_run:
-        show_results(_sweep.run(study, out, shard=(int(share[1]), int(share[2]))))
+        results = _sweep.run_with(voice, study, out, (int(share[1]), int(share[2])), progress=True)
+        show_results(results, voice.said)
         print(printable(f"Results: {out}"))
         return
     parsed, folder = read_study(study), Folder(out)
     sizes = _sweep.sizes(parsed)
-    folder.check(parsed, [size.data for size in sizes])
+    voice.say(note for size in sizes for note in size.notes)
+    kept = folder.check(Manifest(parsed, [size.data for size in sizes]))
     rows = [
         [
             *point.values(),
@@ -61,7 +77,7 @@ def run(
             size.phases,
             "flow" if size.steps is None else f"{size.steps:,}",
             readable(size.memory),
-            _STATES.get(type(folder.outcome(number)).__name__, "to run"),
+            _STATES.get(type(kept and folder.outcome(number)).__name__, "to run"),
         ]
         for number, (point, size) in enumerate(zip(parsed.points, sizes, strict=True))
     ]
@@ -104,20 +120,10 @@ def plot(
         point: The point whose curves and kernels to draw. By default the last that succeeded.
         format: Of the files.
     """
-    from ..plots._style import encoded
-    from ._collect import load
-    from ._figures import figures_of
-    from ._report import report
+    from ._gallery import save_figures
 
-    results = load(folder)
-    made, out = figures_of(results, folder, point), (out or folder / "figures").expanduser()
-    out.mkdir(parents=True, exist_ok=True)
-    for name, figure in made.items():
-        write_atomically(out / f"{name}.{format}", encoded(figure, format, dpi=130))
-        print(printable(str(out / f"{name}.{format}")))
-    pictures = {name: encoded(figure, dpi=90) for name, figure in made.items()}
-    write_atomically(out / "report.html", report(results, pictures).encode())
-    print(printable(str(out / "report.html")))
+    for path in save_figures(folder, (out or folder / "figures").expanduser(), point, format):
+        print(printable(str(path)))
 
 
 def tune(study: pathlib.Path, /, *, json: bool = False) -> None:

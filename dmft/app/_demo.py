@@ -17,6 +17,7 @@ from ..analysis._compare import comparison
 from ..problem._networks import MLP
 from ..problem._training import GradientDescent
 from ..results._estimate import Estimate
+from ..results._files import write_atomically
 from ..results._solution import Solution
 from ..solvers._solve import solve
 from ..solvers._solver import Solver
@@ -36,6 +37,7 @@ def demo(*, out: pathlib.Path = pathlib.Path("dmft-demo.png")) -> None:
         out: Where to save the figure; its suffix chooses the format.
     """
     from ..plots._overview import overview
+    from ..plots._style import encoded
 
     out = out.expanduser()
     if not out.parent.is_dir() or out.suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -53,7 +55,8 @@ def demo(*, out: pathlib.Path = pathlib.Path("dmft-demo.png")) -> None:
         f"At richness {_SHOWN:g}, a real network's distance from the limit falls as "
         f"width^({gaps.rate:.2f}); theory says -0.5."
     )
-    overview(f"{_TITLE} (bars: 95%)", gaps, _SHOWN, _RICHNESS, table).savefig(out, dpi=130)
+    figure = overview(f"{_TITLE} (bars: 95%)", gaps, _SHOWN, _RICHNESS, table)
+    write_atomically(out, encoded(figure, out.suffix[1:].lower(), dpi=130))
     console.print(f"Figure: {out}", soft_wrap=True)
 
 

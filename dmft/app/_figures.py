@@ -27,7 +27,7 @@ def figures(out: str | os.PathLike, point: int | None = None) -> dict[str, Any]:
 def figures_of(
     results: xarray.Dataset, out: str | os.PathLike, point: int | None
 ) -> dict[str, Any]:
-    succeeded = results["point"].values[results["status"].values == "success"]
+    succeeded = results["point"].values[results["status"].isin(["success", "no_limit"]).values]
     if not len(succeeded):
         raise ValueError(f"No point in {out} has succeeded yet, so there is nothing to plot")
     point = int(succeeded[-1]) if point is None else point
@@ -37,6 +37,7 @@ def figures_of(
     index = np.unravel_index(point, results["status"].shape)
     where = ", ".join(f"{a} = {results[a].values[n]}" for a, n in zip(axes, index, strict=True))
     title = results.attrs["name"] + f": {where}" * bool(where)
+    title += f" ({one.status.name})" * (one.status.name != "success")
     follows_switches = one.settings["record"].get("after_switch")
     possible: dict[Any, object] = {
         plots.loss_curves: True,

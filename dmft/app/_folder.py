@@ -1,15 +1,22 @@
-"""A study's folder of results: which study it belongs to, and which points are done."""
+"""A study's folder of results: which study it belongs to, and which points are done.
 
-import json
+Any number of threads and processes may use one folder. The operating system holds their locks, so
+a killed run leaves none behind.
+"""
+
+import contextlib
+import itertools
 import os
 import pathlib
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from ..results._files import NewerFormatError, write_atomically
+import filelock
+import xarray
+
+from ..results._files import NewerFormatError, remove_partials, write, write_atomically
 from ..results._solution import Solution
-from ._study import Study
-
-FORMAT_VERSION = 1
+from ._manifest import Manifest
 
 
 class Damaged(NamedTuple):
@@ -20,13 +27,14 @@ class Folder:
     def __init__(self, path: str | os.PathLike):
         self.path = pathlib.Path(path).expanduser()
         self.manifest, self.results = self.path / "study.json", self.path / "results.nc"
+        self.points, self.locks = self.path / "points", self.path / ".locks"
 
     def point(self, number: int) -> pathlib.Path:
-        return self.path / "points" / f"{number:05}.nc"
+        return self.points / f"{number:05}.nc"
 
-    def snapshots(self, number: int) -> pathlib.Path:
+    def snapshots(self, number: int, owner: Manifest) -> pathlib.Path:
         """Return the start of the names of the files in which an unfinished point is kept."""
-        return self.point(number).with_suffix("")
+        return self.point(number).with_suffix(f".{owner.digest[:16]}")
 
     def solution(self, number: int) -> Solution | None:
         return Solution.load(self.point(number)) if self.point(number).exists() else None
@@ -40,70 +48,108 @@ class Folder:
         except (ValueError, OSError) as error:
             return Damaged(str(error))
 
-    def read(self) -> dict[str, Any]:
+    def owner(self) -> Manifest:
         if not self.manifest.is_file():
             raise FileNotFoundError(f"{self.path} holds no study: it has no {self.manifest.name}")
-        try:
-            found = json.loads(self.manifest.read_text("utf-8"))
-            version = int(found["format_version"])
-            found["sweep"] = {key: json.loads(values) for key, values in found["sweep"]}
-            found["settings"], _ = json.loads(found["settings"]), (found["name"], found["data"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{self.manifest} is damaged, or not a study's ({error})") from None
-        if version > FORMAT_VERSION:
-            raise ValueError(f"{self.manifest} has format version {version}: upgrade dmft")
-        return found
+        return Manifest.read(self.manifest)
 
-    def study(self) -> Study:
-        found = self.read()
-        return Study(found["name"], found["settings"], found["sweep"])
+    def _has_results(self) -> bool:
+        return self.results.exists() or any(self.points.glob("*"))
 
-    def check(self, study: Study, data: list[str]) -> None:
-        """Raise unless this folder is free, or holds this very study."""
-        if self.manifest.exists():
-            changes = _changes(self.read(), study, data)
-            if changes:
+    def check(self, wanted: Manifest) -> Manifest | None:
+        """Raise unless this folder is free, or holds this very study.
+
+        Return the manifest of the points that a run would keep, or None if it would start afresh.
+        """
+        if any(path.exists() and not path.is_dir() for path in (self.path, self.points)):
+            raise ValueError(f"A file is in the way of {self.points}: choose another --out")
+        # In this order, since another run writes its manifest before its results.
+        has_results = self._has_results()
+        if not self.manifest.exists():
+            if has_results:
                 raise ValueError(
-                    f"{self.path} holds the results of a different study, which are kept. Changed: "
-                    f"{'; '.join(changes)}. Choose another --out."
+                    f"{self.path} holds results of no known study: choose another --out"
                 )
-        elif self.results.exists() or any(self.path.glob("points/*")):
-            raise ValueError(f"{self.path} holds results of no known study: choose another --out")
-
-    def claim(self, study: Study, data: list[str]) -> None:
-        self.check(study, data)
-        self.point(0).parent.mkdir(parents=True, exist_ok=True)
-        if not self.manifest.exists() or self.read()["name"] != study.name:
-            # Settings are nested as text, since strict JSON has no infinity.
-            manifest = dict(
-                format_version=FORMAT_VERSION,
-                name=study.name,
-                settings=json.dumps(study.settings),
-                sweep=[(key, json.dumps(values)) for key, values in study.sweep.items()],
-                data=data,
+            return None
+        owner = self.owner()
+        changes = owner.changes(wanted)
+        if not changes and owner.code != wanted.code:
+            # No list could say which numbers another version computes differently.
+            outcomes = map(self.outcome, range(len(owner.data)))
+            if not all(isinstance(found, Solution) for found in outcomes):
+                return None
+        if not changes and owner.data != wanted.data:
+            changes = ["the data's values, how they are read, or the float precision"]
+        if changes:
+            raise ValueError(
+                f"{self.path} holds the results of a different study, which are kept. Changed: "
+                f"{'; '.join(changes)}. Choose another --out."
             )
-            write_atomically(self.manifest, json.dumps(manifest, indent=1).encode())
+        return owner
 
-    def tidy(self, number: int) -> None:
-        """Remove what a finished point no longer needs, and what a killed process left of it."""
-        folder, stem = self.point(number).parent, self.point(number).stem
-        for path in (*folder.glob(f".{stem}.*.partial"), *folder.glob(f"{stem}.*.snapshot")):
-            path.unlink(missing_ok=True)
+    def claim(self, wanted: Manifest) -> tuple[Manifest, pathlib.Path | None]:
+        """Return the folder's manifest from now on, and where any other version's points went."""
+        if not self.locks.exists():
+            self.check(wanted)  # so that a folder that is refused is left as it was
+        with self._lock("study"):
+            kept = self.check(wanted)
+            moved = None if kept else self._set_aside()
+            owner = (kept or wanted).renamed(wanted.study.name)
+            self.points.mkdir(exist_ok=True)
+            if kept is None or kept.study.name != owner.study.name:
+                write_atomically(self.manifest, owner.encoded())
+            remove_partials(self.manifest)
+        return owner, moved
 
+    def _set_aside(self) -> pathlib.Path | None:
+        """Move the points that are here into a study's folder of their own."""
+        if not self._has_results():
+            return None
+        places = (self.path / f"earlier-{number}" for number in itertools.count(1))
+        earlier = Folder(next(place for place in places if not place.exists()))
+        earlier.path.mkdir()
+        write_atomically(earlier.manifest, self.manifest.read_bytes())
+        for path in (self.results, self.points):
+            if path.exists():
+                path.rename(earlier.path / path.name)
+        return earlier.path
 
-def _changes(old: dict[str, Any], study: Study, data: list[str]) -> list[str]:
-    def flat(settings: dict[str, dict[str, Any]], sweep: dict[str, Any]) -> dict[str, Any]:
-        fixed = {f"{name}.{k}": v for name, table in settings.items() for k, v in table.items()}
-        return {k: v for k, v in fixed.items() if k not in sweep} | {
-            f"sweep.{k}": v for k, v in sweep.items()
-        }
+    def _lock(self, name: str) -> filelock.BaseFileLock:
+        self.locks.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(self.locks / name)
 
-    before, now = flat(old["settings"], old["sweep"]), flat(study.settings, study.sweep)
-    changes = [
-        f"{key} was {before.get(key, 'unset')!r} and is {now.get(key, 'unset')!r}"
-        for key in before | now
-        if before.get(key) != now.get(key)
-    ]
-    if not changes and [*old["sweep"]] != [*study.sweep]:
-        return ["the order of the keys in [sweep]"]
-    return changes or ["the data's values, or the float precision"] * (old["data"] != data)
+    @contextlib.contextmanager
+    def working_on(self, number: int, *, wait: bool) -> Iterator[bool]:
+        """Yield whether this run has the point to itself."""
+        lock = self._lock(f"{number:05}")
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(blocking=wait)
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+    def confirm(self, owner: Manifest) -> None:
+        """Raise if the folder was emptied, or given to another study, since it was claimed."""
+        if not self.manifest.exists() or self.owner().digest != owner.digest:
+            raise ValueError(
+                f"{self.path} was emptied, or taken by another study or version of dmft, while "
+                "it was in use: give each study an --out of its own"
+            )
+
+    def save_point(self, owner: Manifest, number: int, solution: Solution) -> None:
+        """Save it, and remove what it no longer needs or a killed process left of it."""
+        with self._lock("study"):
+            self.confirm(owner)
+            solution.save(self.point(number))
+        stem = self.point(number).stem
+        for pattern in (f".{stem}.*.partial", f"{stem}.*.snapshot"):
+            for path in self.points.glob(pattern):
+                path.unlink(missing_ok=True)
+
+    def save_results(self, owner: Manifest, results: xarray.Dataset) -> None:
+        with self._lock("study"):
+            self.confirm(owner)
+            if not results["status"].isin(["pending", "damaged"]).any():
+                write(results, self.results)
+                remove_partials(self.results)

@@ -7,7 +7,7 @@ from html import escape
 import pandas
 import xarray
 
-from ._text import failures, metrics_table
+from ._text import metrics_table, remarks
 
 _CAPTIONS = dict(
     sweep="Each metric against a swept setting.",
@@ -37,19 +37,24 @@ def _figure(png: bytes, caption: str) -> str:
     )
 
 
-def report(results: xarray.Dataset, pngs: dict[str, bytes]) -> str:
-    name, (header, rows) = escape(results.attrs["name"]), metrics_table(results)
+def settings_of(results: xarray.Dataset) -> str:
     settings = json.dumps(json.loads(results.attrs["settings"]), indent=2, ensure_ascii=False)
+    return f"<h2>Settings</h2><pre>{escape(settings)}</pre>"
+
+
+def report(results: xarray.Dataset, pngs: dict[str, bytes], mark: str) -> str:
+    name, (header, rows) = escape(results.attrs["name"]), metrics_table(results)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width">',
+        f'<meta name="generator" content="{mark}">',
         f"<title>{name}</title><style>{_STYLE}</style><h1>{name}</h1>",
         "<h2>Results</h2><p>Each row is one point of the study, with standard errors. Forgetting "
         "is how much worse the earlier tasks have become since they were learned.</p>",
         pandas.DataFrame(rows, columns=header, dtype=str).to_html(index=False, border=0),
-        *(f"<p>{escape(line)}</p>" for line in failures(results)),
+        *(f"<p>{escape(line)}</p>" for line in remarks(results)),
         "<h2>Figures</h2>",
         *(_figure(pngs[kind], text) for kind, text in _CAPTIONS.items() if kind in pngs),
-        f"<h2>Settings</h2><pre>{escape(settings)}</pre></html>",
+        f"{settings_of(results)}</html>",
     ]
     return "\n".join(parts)

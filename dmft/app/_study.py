@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from ..data._tables import decode
 from ..problem._limits import refuse_above
 from ._build import Builder
 from ._schema import CASE, COUNTS, KEYS, Range, Settings, changed, check_keys, dotted
@@ -63,8 +62,12 @@ def read_study(source: Source) -> Study:
         return _parse(source, "study", pathlib.Path())
     path = pathlib.Path(source).expanduser()
     try:
-        text = decode(path, path.read_bytes())
+        data = path.read_bytes()
+        # By its byte-order mark, which PowerShell's `>` and some editors write.
+        text = data.decode(json.detect_encoding(data))
         return _parse(tomllib.loads(text), path.stem, path.parent)
+    except UnicodeError:
+        raise ValueError(f"{path} is not text in UTF-8: save it as UTF-8") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -1,8 +1,10 @@
 """Running a study, one point at a time, so that an interruption loses about a minute."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator
+import pathlib
+from collections.abc import Callable, Sequence
 
 import xarray
 from rich.console import Console
@@ -15,14 +17,15 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from ..results._files import write
 from ..results._solution import Solution
 from ..results._summary import printable
 from ..solvers._segments import Monitor
 from ..solvers._solve import plan, solve_under
 from ._build import fingerprint
-from ._collect import collect
+from ._collect import OTHER_VERSION, collect
 from ._folder import Damaged, Folder
+from ._manifest import Manifest
+from ._notes import Voice, distinct, noted
 from ._study import Source, Study, read_study
 
 
@@ -35,6 +38,7 @@ class Size:
     steps: int | None
     memory: float
     data: str
+    notes: tuple[str, ...]
 
 
 def sizes(study: Study) -> list[Size]:
@@ -43,14 +47,16 @@ def sizes(study: Study) -> list[Size]:
     for point in study.points:
         try:
             job = build(study.at(point))
-            shapes, marks, memory = plan(
-                job.network, job.tasks, job.training, job.solver, job.record
-            )
+            with noted() as notes:
+                shapes, marks, memory = plan(
+                    job.network, job.tasks, job.training, job.solver, job.record
+                )
         except (ValueError, MemoryError) as error:
             raise type(error)(f"{error} (at {label(point)})" if point else error) from None
         last = last if last[0] is job.tasks else (job.tasks, fingerprint(job.tasks))  # type: ignore[assignment]
         steps = None if marks.flow else int(marks.steps[-1])
-        found.append(Size(len(shapes.x), shapes.num_phases, steps, memory, last[1]))
+        known = distinct([*job.notes, *notes])
+        found.append(Size(len(shapes.x), shapes.num_phases, steps, memory, last[1], known))
     return found
 
 
@@ -67,11 +73,13 @@ def run(
 ) -> xarray.Dataset:
     """Solve every point of a study.
 
-    A point that fails is marked in `status`, and the rest go on.
+    A point that fails is marked in `status`, and the rest go on. Each warning is given once, and
+    is kept in `notes`.
 
     Args:
         study: a study file, or a dict with the same tables.
-        out: a folder that keeps each point as it finishes. The same call then resumes.
+        out: a folder that keeps each point as it finishes. The same call then resumes, and
+            several at once share the work.
         shard: (i, n) solves only the points whose number leaves i when divided by n, so that n
             processes can share one folder.
         progress: whether to report on standard error.
@@ -79,60 +87,126 @@ def run(
     Returns:
         An xarray Dataset with an axis for each swept setting.
     """
-    parsed = read_study(study)
+    return run_with(Voice(), study, out, shard, progress)
+
+
+def run_with(
+    voice: Voice,
+    source: Source,
+    out: str | os.PathLike | None,
+    shard: tuple[int, int],
+    progress: bool,
+) -> xarray.Dataset:
+    study = read_study(source)
     if not 0 <= shard[0] < shard[1]:
         raise ValueError(f"A shard I/N needs 0 ≤ I < N, not {shard[0]}/{shard[1]}")
-    data, folder = [size.data for size in sizes(parsed)], None if out is None else Folder(out)
-    if folder is not None:
-        folder.claim(parsed, data)
-    console = Console(stderr=True, quiet=not progress, markup=False, emoji=False, highlight=False)
-    solved = _solve_points(parsed, folder, range(shard[0], len(data), shard[1]), console)
-    if folder is None:
-        kept = dict(solved)
-        return collect(parsed, map(kept.get, range(len(data))))
-    for number, solution in solved:
-        solution.save(folder.point(number))
-        folder.tidy(number)
-    results = collect(parsed, map(folder.outcome, range(len(data))))
-    if not results["status"].isin(["pending", "damaged"]).any():
-        write(results, folder.results)
+    planned = sizes(study)
+    voice.say(note for size in planned for note in size.notes)
+    every = range(len(planned))
+    work = _Work(study, voice, progress)
+    if out is None:
+        kept: dict[int, Solution] = {}
+        with work.bar:
+            for number in work.begin(every[shard[0] :: shard[1]]):
+                work.solve(number, None, kept.__setitem__)
+        return collect(study, map(kept.get, every))
+    folder, wanted = Folder(out), Manifest(study, [size.data for size in planned])
+    owner, moved = folder.claim(wanted)
+    if moved:
+        work.print(
+            "Another version of dmft left this study unfinished, and may compute other numbers. "
+            f"Its points are kept in {moved}, and every point is solved again."
+        )
+    _fill(folder, owner, every[shard[0] :: shard[1]], work)
+    remarks = (OTHER_VERSION,) * (owner.code != wanted.code)
+    results = collect(study, map(folder.outcome, every), remarks)
+    folder.save_results(owner, results)
+    voice.say(remarks)
     return results
 
 
-def _is_done(folder: Folder | None, number: int, console: Console) -> bool:
-    found = None if folder is None else folder.outcome(number)
-    if isinstance(found, Damaged):
-        console.print(printable(f"Solving point {number} again: {found.message}"))
-    return isinstance(found, Solution)
+class _Work:
+    """Solves points, and reports on them."""
 
+    def __init__(self, study: Study, voice: Voice, progress: bool):
+        self.study, self.points, self.build, self.voice = (
+            study,
+            study.points,
+            study.builder(),
+            voice,
+        )
+        # In a notebook it prints lines, since rich would ask for widgets there.
+        self.console = Console(stderr=True, quiet=not progress, force_jupyter=False)
+        self.bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=self.console,
+            transient=True,
+            speed_estimate_period=1e9,
+            redirect_stdout=False,
+            # A live bar takes over standard error, so a quiet one would swallow warnings.
+            disable=not (progress and self.console.is_terminal),
+        )
+        self.task = self.bar.add_task("")
 
-def _solve_points(
-    study: Study, folder: Folder | None, numbers: range, console: Console
-) -> Iterator[tuple[int, Solution]]:
-    left = [number for number in numbers if not _is_done(folder, number, console)]
-    if len(left) < len(numbers):
-        console.print(f"Resuming: {len(numbers) - len(left)} of {len(numbers)} points are done.")
-    build, points = study.builder(), study.points
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    clocks = TimeElapsedColumn(), TimeRemainingColumn()
-    with Progress(
-        *columns, *clocks, console=console, transient=True, speed_estimate_period=1e9
-    ) as bar:
-        task = bar.add_task("", total=len(left))
-        for done, number in enumerate(left, 1):
-            name = printable(label(points[number]))
-            bar.update(task, description=name)
-            job = build(study.at(points[number]))
-            problem = job.network, job.tasks, job.training, job.solver
-            monitor = Monitor(
-                not console.quiet, None if folder is None else folder.snapshots(number)
-            )
+    def print(self, text: str) -> None:
+        self.console.out(printable(text), highlight=False)
+
+    def begin(self, numbers: Sequence[int]) -> Sequence[int]:
+        self.bar.reset(self.task, total=len(numbers))
+        return numbers
+
+    def solve(
+        self, number: int, snapshots: pathlib.Path | None, keep: Callable[[int, Solution], None]
+    ) -> None:
+        name = label(self.points[number])
+        self.bar.update(self.task, description=printable(name))
+        job = self.build(self.study.at(self.points[number]))
+        problem = job.network, job.tasks, job.training, job.solver
+        monitor = Monitor(not self.console.quiet if self.bar.disable else self.bar, snapshots)
+        with noted() as notes:
             solution = solve_under(monitor, *problem, job.record, job.seed, throw=False)
-            yield number, solution
-            bar.advance(task)
-            if not solution.status:
-                console.print(f"{name}: {solution.status.message}")
-            if not console.is_terminal:
-                seconds = bar.tasks[0].time_remaining
-                ahead = f", about {seconds:.0f} s left" if seconds else ""
-                console.print(f"[{done}/{len(left)}] {name}{ahead}", soft_wrap=True)
+        notes = [*job.notes, *solution.notes, *notes]
+        keep(number, dataclasses.replace(solution, notes=distinct(notes)))
+        self.voice.say(notes)
+        self.bar.advance(self.task)
+        if not solution.status:
+            self.print(f"{name}: {solution.status.message}")
+        if not self.console.is_terminal:
+            (task,) = self.bar.tasks
+            ahead = f", about {task.time_remaining:.0f} s left" if task.time_remaining else ""
+            self.print(f"[{task.completed}/{task.total}] {name}{ahead}")
+
+
+def _fill(folder: Folder, owner: Manifest, numbers: range, work: _Work) -> None:
+    """Solve the points that are not done, but leave to another run those that it has begun."""
+
+    def is_done(number: int) -> bool:
+        found = folder.outcome(number)
+        if isinstance(found, Solution):
+            work.voice.say(found.notes)
+        return isinstance(found, Solution)
+
+    def finish(number: int, *, wait: bool) -> bool:
+        with folder.working_on(number, wait=wait) as is_ours:
+            if is_ours and is_done(number):
+                work.bar.advance(work.task)
+            elif is_ours:
+                folder.confirm(owner)
+                if isinstance(found := folder.outcome(number), Damaged):
+                    work.print(f"Solving point {number} again: {found.message}")
+                save = functools.partial(folder.save_point, owner)
+                work.solve(number, folder.snapshots(number, owner), save)
+            return is_ours
+
+    left = [number for number in numbers if not is_done(number)]
+    if len(left) < len(numbers):
+        work.print(f"Resuming: {len(numbers) - len(left)} of {len(numbers)} points are done.")
+    with work.bar:
+        busy = [number for number in work.begin(left) if not finish(number, wait=False)]
+        for number in busy:
+            work.print(f"Waiting for another run, which is solving point {number}.")
+            finish(number, wait=True)

@@ -1,10 +1,11 @@
 """Results as tables, JSON and CSV. Names from a user's file stay text in all three."""
 
+import collections
 import csv
 import io
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,29 +57,49 @@ def metrics_table(results: Any) -> tuple[list[str], list[list[Any]]]:
     axes, shown = results["status"].dims, [name for name in _SHOWN if name in results]
     if not results.attrs["classification"] or "average_test_accuracy" in shown:
         shown = [name for name in shown if name not in ("average_accuracy", "forgetting_accuracy")]
+    numbered = ["point"] if axes else []  # the remarks, and `plot --point`, go by these numbers
     cells = [
         [
+            *(row[name] for name in numbered),
             *(f"{row[axis]:.8g}" if isinstance(row[axis], float) else row[axis] for axis in axes),
             *(with_error(row[name], row.get(f"{name}_stderr")) for name in shown),
             row["status"],
         ]
         for row in rows_of(results)
     ]
-    return [*axes, *(_SHOWN[name] for name in shown), "status"], cells
+    return [*numbered, *axes, *(_SHOWN[name] for name in shown), "status"], cells
 
 
-def failures(results: Any) -> list[str]:
-    return [f"Point {row['point']}: {row['message']}" for row in rows_of(results) if row["message"]]
+def remarks(results: Any, said: Container[str] = ()) -> list[str]:
+    """Each status's message and each note, once, with the points that it concerns."""
+    rows, points = rows_of(results), collections.defaultdict(list)
+    for row in rows:
+        if row["message"]:
+            points[f" ({row['status']}): {row['message']}"].append(row["point"])
+        for note in row["notes"].splitlines():
+            if note not in said and note != row["message"]:
+                points[f": {note}"].append(row["point"])
+    return [_which(numbers, len(rows)) + text for text, numbers in points.items()]
 
 
-def show_results(results: Any) -> None:
+def _which(numbers: list[int], count: int) -> str:
+    if len(numbers) == 1:
+        return f"Point {numbers[0]}"
+    if len(numbers) == count:
+        return "All points"
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    return "Points " + ", ".join(f"{run[0]}" + f"-{run[-1]}" * (len(run) > 1) for run in runs)
+
+
+def show_results(results: Any, said: Container[str] = ()) -> None:
+    """`said` are notes that were shown already."""
     show_table(f"{results.attrs['name']} (± standard error)", *metrics_table(results))
     if not results["status"].dims and "loss_matrix" in results:
         loss = results["loss_matrix"]
         pairs = zip(loss.values, results.get("loss_matrix_stderr", 0 * loss).values, strict=True)
         cells = [[phase, *map(with_error, *pair)] for phase, pair in enumerate(pairs)]
         show_table("Training loss", ["after phase", *results["task_name"].values], cells)
-    for line in failures(results):
+    for line in remarks(results, said):
         print(printable(line))
 
 
@@ -95,7 +116,10 @@ def strict(value: object) -> Any:
 
 def as_json(results: xarray.Dataset) -> str:
     tasks = results["task_name"].values.tolist() if "task_name" in results else None
-    found = dict(name=results.attrs["name"], tasks=tasks, points=rows_of(results, matrices=True))
+    points = [
+        row | dict(notes=row["notes"].splitlines()) for row in rows_of(results, matrices=True)
+    ]
+    found = dict(name=results.attrs["name"], tasks=tasks, points=points)
     return json.dumps(strict(found), indent=1, allow_nan=False)
 
 
@@ -103,7 +127,8 @@ def as_csv(results: xarray.Dataset) -> str:
     def cell(value: object) -> Any:
         if not isinstance(value, str):
             return strict(value)
-        text = printable(value)  # a spreadsheet would run these as formulas
+        text = printable(value.replace("\n", " "))
+        # A spreadsheet would run these as formulas.
         return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
     rows, text = rows_of(results), io.StringIO()

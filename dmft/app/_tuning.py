@@ -9,12 +9,13 @@ from ..analysis._tune import tune as minimise
 from ..problem._arrays import as_int, real, scalar, unknown_name
 from ..training._record import Record
 from ._collect import METRICS
+from ._notes import Voice
 from ._schema import dotted
 from ._study import Source, read_study
 
 _OBJECTIVES = {
     f"{name}_{score}": (metric, score)
-    for score in ("loss", "test_loss")
+    for score in ("loss", "test_loss", "validation_loss")
     for name, metric in METRICS.items()
 }
 
@@ -55,6 +56,7 @@ def tune(study: Source, *, progress: bool = True) -> Tuning:
         return job.network, job.tasks, job.training
 
     job, (metric, score) = build(parsed.settings), _OBJECTIVES[name]
+    Voice().say(job.notes)
     solver: Any = job.solver
     if not solver._exact:
         solver = dataclasses.replace(solver, replicas=options.get("replicas", 2))

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from ..analysis import _metrics
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ._style import color, literal, panels, reach, styled
+from ._style import bars, color, literal, panels, reach, styled
 
 
 def _named(solutions: Solution | Mapping[str, Solution]) -> Mapping[str, Solution]:
@@ -29,11 +29,16 @@ def _score(named: Mapping[str, Solution], score: str | None) -> str:
 
 
 def _dots(
-    axes: Axes, named: Mapping[str, Solution], metric: Callable[[Solution], Estimate]
+    axes: Axes,
+    named: Mapping[str, Solution],
+    metric: Callable[[Solution], Estimate],
+    score: str = "",
 ) -> None:
+    """`score` is given where the metric has that score's range."""
     for number, found in enumerate(map(metric, named.values())):
-        half = reach(found.stderr, found.replicas)
-        axes.errorbar(float(found), number, xerr=half, fmt="o", color=color(number), capsize=3)
+        value = np.array([float(found)])
+        sides = bars(value, reach(found.stderr, found.replicas), score)
+        axes.errorbar(value, [number], xerr=sides, fmt="o", color=color(number), capsize=3)
     axes.set_yticks(range(len(named)), [*map(literal, named)])
     axes.set(ylim=(len(named) - 0.5, -0.5))
     axes.xaxis.set_major_locator(MaxNLocator(4))
@@ -63,7 +68,8 @@ def methods(
     }
     figure, (row,) = panels(1, len(metrics), title, (3.6, 1.3 + 0.35 * len(named)))
     for axes, (name, metric) in zip(row, metrics.items(), strict=True):
-        _dots(axes, named, lambda one, metric=metric: metric(one, score))  # type: ignore[misc]
+        bounded = score * (metric is not _metrics.forgetting)
+        _dots(axes, named, lambda one, metric=metric: metric(one, score), bounded)  # type: ignore[misc]
         axes.set_title(name, fontsize=10)
         axes.set(xlabel=f"{score.replace('_', ' ')} (bars: 95%)")
         axes.tick_params(labelleft=axes is row[0])

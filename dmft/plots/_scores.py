@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from ..analysis._metrics import own_phases
 from ..problem._arrays import unknown_name
 from ..results._solution import Solution
-from ._style import COLORS, MOST_LINES, literal, panels, reach, styled
+from ._style import COLORS, MOST_LINES, ends, literal, panels, reach, styled
 
 _PARTS = {"training": "accuracy", "validation": "validation_accuracy", "test": "test_accuracy"}
 _MOST_CELLS = 12  # along a side of a matrix whose cells still have room for their numbers
@@ -63,7 +63,7 @@ def loss_curves(
         values = _once_begun(solution, values) if is_many else values
         for own, shade, line, bar in zip(names, shades, values.T, half.T, strict=False):
             if not is_many:
-                axes.fill_between(at, line - bar, line + bar, color=shade, alpha=0.25, lw=0)
+                axes.fill_between(at, *ends(line, bar, name), color=shade, alpha=0.25, lw=0)
             axes.plot(at, line, color=shade, lw=0.7 if is_many else 1.5, label=literal(own))
         if is_many:
             (mean,) = axes.plot(at, values.mean(axis=1), color=COLORS[1], lw=2)

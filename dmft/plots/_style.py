@@ -30,9 +30,9 @@ class _NotebookFigure(Figure):
         return encoded(self)
 
 
-def encoded(figure: Figure, format: str = "png", dpi: int = 80) -> bytes:
+def encoded(figure: Figure, format: str = "png", dpi: int = 80, creator: str = "dmft") -> bytes:
     image = io.BytesIO()
-    figure.savefig(image, format=format, dpi=dpi)
+    figure.savefig(image, format=format, dpi=dpi, metadata={"Creator": creator})
     return image.getvalue()
 
 
@@ -70,3 +70,17 @@ def reach(stderr: Any, replicas: Any) -> np.ndarray:
 
     factor = stdtrit(np.maximum(np.nan_to_num(np.asarray(replicas, float)) - 1, 1), 0.975)
     return np.nan_to_num(factor * np.asarray(0 if stderr is None else stderr, float))
+
+
+def ends(values: np.ndarray, half: np.ndarray, score: str) -> tuple[np.ndarray, np.ndarray]:
+    """An interval's ends, within the range of the score whose name ends `score`."""
+    is_share = score.endswith(("accuracy", "error"))
+    # A loss of the user's own may be negative.
+    least = np.where(values < 0, -np.inf, 0) if is_share or score.endswith("loss") else -np.inf
+    return np.maximum(values - half, least), np.minimum(values + half, 1 if is_share else np.inf)
+
+
+def bars(values: np.ndarray, half: np.ndarray, score: str) -> np.ndarray:
+    """The same interval as `errorbar` takes it: how far it reaches down, and how far up."""
+    low, high = ends(values, half, score)
+    return np.maximum([values - low, high - values], 0)

@@ -13,7 +13,7 @@ import xarray
 from matplotlib.figure import Figure
 
 from ..problem._arrays import unknown_name
-from ._style import color, literal, panels, reach, styled
+from ._style import bars, color, literal, panels, reach, styled
 
 _LABELS = {
     "forgetting_loss": "forgetting (rise in loss)",
@@ -57,6 +57,12 @@ def _metric(results: Any, name: str) -> tuple[Any, Any]:
         stderr = results.get(f"{name}_stderr", 0 * values)
         count = results.get("replicas_used", results["replicas"]).broadcast_like(values)
     return values, values.copy(data=reach(stderr, count))
+
+
+def _title(results: xarray.Dataset) -> str:
+    count = int((results["status"] == "no_limit").sum())
+    caveat = f" (no_limit at {count} of {results['status'].size} points)"
+    return results.attrs.get("name", "") + caveat * bool(count)
 
 
 def _named(axis: str, value: object) -> str:
@@ -121,13 +127,19 @@ def sweep(
     values = results[along].values[order]
     spaced = values.dtype.kind in "if" and np.isfinite(values).all()
     x = values if spaced else np.arange(len(values))
-    figure, (row,) = panels(1, len(metrics), results.attrs.get("name", ""))
+    figure, (row,) = panels(1, len(metrics), _title(results))
     for axes, name in zip(row, metrics, strict=True):
-        found = _metric(results, name)
+        found, bounded = _metric(results, name), name * name.startswith(("learning_", "average_"))
         for chosen, label, shade in _lines(results, [along]):
             mean, half = (part.isel(chosen).values[order] for part in found)
             axes.errorbar(
-                x, mean, half, fmt="o-" if spaced else "o", ms=4, color=shade, label=label
+                x,
+                mean,
+                bars(mean, half, bounded),
+                fmt="o-" if spaced else "o",
+                ms=4,
+                color=shade,
+                label=label,
             )
         if spaced and x[0] > 0 and x[-1] >= 8 * x[0]:
             axes.set(xscale="log")
@@ -153,11 +165,11 @@ def front(results: xarray.Dataset, *, along: str | None = None) -> Figure:
     """
     along = _along(results, along)
     order = _order(results, along)
-    figure, ((axes,),) = panels(1, 1, results.attrs.get("name", ""), (5.6, 4.2))
+    figure, ((axes,),) = panels(1, 1, _title(results), (5.6, 4.2))
     found = (*_metric(results, "learning_loss"), *_metric(results, "forgetting_loss"))
     for chosen, label, shade in _lines(results, [along]):
         x, dx, y, dy = (part.isel(chosen).values[order] for part in found)
-        axes.errorbar(x, y, dy, dx, fmt="o-", ms=4, color=shade, label=label)
+        axes.errorbar(x, y, dy, bars(x, dx, "loss"), fmt="o-", ms=4, color=shade, label=label)
     marks = list(zip(_ticks(results[along].values[order]), x, y, strict=True))
     for text, *place in marks[:: 1 + len(marks) // 9]:
         axes.annotate(
@@ -198,7 +210,7 @@ def phase_diagram(
     x = _along(results, x or free.pop(0))
     y = _along(results, y or free.pop(0))
     *_, (chosen, label, _) = _lines(results, [x, y])
-    title = results.attrs.get("name", "") + f": {label}" * bool(label)
+    title = _title(results) + f": {label}" * bool(label)
     figure, (row,) = panels(1, 2, title, (5.2, 3.9))
     order = {axis: _order(results, axis) for axis in (x, y)}
     names = _LABELS.get(metric, metric), "± (95%)"

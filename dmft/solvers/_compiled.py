@@ -1,7 +1,9 @@
 """Compiled programs, of which a process can hold only so many."""
 
 import functools
+import os
 import pathlib
+import threading
 from collections.abc import Callable, Hashable
 from typing import ParamSpec, TypeVar
 
@@ -13,6 +15,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _KEPT = 16  # a compiled solve holds about 20 MB and 500 memory mappings
+_ONCE = threading.Lock()
 
 
 def bounded_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -25,6 +28,7 @@ def bounded_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
             arguments, keywords = sealed.opened()
             return Sealed.of(function(*arguments, **keywords))
 
+        _quieten_the_cache()
         run.__name__ = run.__qualname__ = function.__name__
         return jax.jit(run)
 
@@ -35,6 +39,24 @@ def bounded_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
         return program((structure, *((x.shape, x.dtype) for x in leaves)))(sealed).opened()
 
     return call
+
+
+def _quieten_the_cache() -> None:
+    """XLA logs a false error about CPU features for each program that it loads from the disk.
+
+    Real failures are exceptions. A user who has chosen a level of logging keeps it.
+    """
+    settings = jax.config.values
+    is_chosen = (
+        settings["jax_logging_level"] != "NOTSET" or os.getenv("TF_CPP_MIN_LOG_LEVEL") == "0"
+    )
+    if settings["jax_compilation_cache_dir"] and not is_chosen and _ONCE.acquire(blocking=False):
+        # Going back restores Python's loggers, and leaves XLA's at the level that it was given.
+        for level in ("CRITICAL", "NOTSET"):
+            jax.config.update("jax_logging_level", level)
+
+
+_quieten_the_cache()  # for a cache that the environment names; `bounded_jit` sees a later one
 
 
 def make_room_to_compile() -> None:

@@ -6,8 +6,8 @@ rank more room. The compiled pieces are the driver's own, and hold no callback.
 
 import dataclasses
 import pathlib
-import sys
 import time
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -22,6 +22,7 @@ from ..results._solution import Solution
 from ..training._driver import Chunk, LoopState, advance, begin, chunks_of, finish
 from ..training._model import Model, Run
 from ..training._record import Record, Timeline
+from ._bar import progress_bar
 from ._budget import refuse_if_too_large
 from ._checkpoint import Origin
 from ._compiled import bounded_jit, make_room_to_compile
@@ -30,6 +31,9 @@ from ._snapshot import Snapshot
 from ._solver import Solver
 from ._stages import Settings, conclude, earlier_states, prepare, train_narrower, with_settings
 from .limit._resume import with_larger_rank
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _LONG = 1e11  # multiply-adds: some seconds on a CPU. A shorter solve is not worth the calls.
 _STEP_OVERHEAD = 1e5
@@ -41,7 +45,7 @@ _SEGMENT_SECONDS = 0.4
 class Monitor:
     """What the host does between segments. `snapshots` is the start of its files' names."""
 
-    progress: bool = True
+    progress: "bool | Progress" = True
     snapshots: pathlib.Path | None = None
 
 
@@ -150,17 +154,9 @@ def _train(
     record: Record,
     timeline: Timeline,
 ) -> tuple[Solver, Run]:
-    from tqdm import tqdm
-
     lengths, count = np.asarray(chunks_of(timeline)[0].length, float), 1
     shares = np.cumsum([0, *lengths]) / max(lengths.sum(), 1)
-    with tqdm(
-        total=1,
-        desc=type(solver).__name__,
-        bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left",
-        disable=not (monitor.progress and (sys.stderr.isatty() or "ipykernel" in sys.modules)),
-        leave=False,
-    ) as bar:
+    with progress_bar(type(solver).__name__, monitor.progress) as show:
         current = _SegmentedRun(monitor, solver, problem, origin, record, timeline)
 
         def done() -> float:
@@ -168,8 +164,7 @@ def _train(
                 (len(current.runs) + shares[current.place]) * current.size / solver._replicas, 1
             )
 
-        bar.initial = bar.n = bar.last_print_n = done()
-        bar.unpause()
+        show(done())
         while not current.is_last:
             if current.place == len(lengths):
                 current.runs.append(current.run())
@@ -186,7 +181,7 @@ def _train(
             speed = (stop - current.place) / max(time.monotonic() - clock, 1e-4)
             count = int(np.clip(speed * _SEGMENT_SECONDS, 1, 4 * count))
             current.carry, current.place = carry, stop
-            bar.update(done() - bar.n)
+            show(done())
             current.snapshot.write(current.runs, carry, stop, is_last=current.is_last)
     runs = [*current.runs, current.run()]
     return solver, runs[0] if current.size > 1 else jax.tree.map(_stack, *runs)

@@ -5,14 +5,12 @@ import hashlib
 import io
 import pathlib
 import time
-import zipfile
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..results._files import write_atomically
-from ..results._storage import package_version
+from ..results._files import sealed, unsealed, write_atomically
 from ..training._driver import LoopState
 from ..training._model import Run
 
@@ -22,20 +20,23 @@ _SECONDS = 60.0  # between two writes
 class Snapshot:
     """The finished replicas' runs, and the present one's carry. Without a prefix it does nothing.
 
-    Only arrays are stored, so the file's name holds a digest of all that fixes their meaning.
+    Only arrays are stored, so the file's name must fix their meaning: the prefix stands for the
+    problem and for dmft's own code, and a digest for the rest.
     """
 
     def __init__(self, prefix: pathlib.Path | None, identity: str):
-        versions = package_version("dmft-jax"), jax.__version__, jax.default_backend()
+        versions = jax.__version__, jax.default_backend()
         digest = hashlib.sha256(repr((identity, versions)).encode()).hexdigest()[:16]
         self.path = prefix and prefix.with_name(f"{prefix.name}.{digest}.snapshot")
         self.written = self.began = time.monotonic()
 
     def read(self, run: Run, carry: LoopState) -> tuple[list[Run], LoopState, int]:
-        """Return what was saved, given trees of its shapes; or else a fresh start."""
-        if self.path is not None:
-            damage = OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile
-            with contextlib.suppress(*damage), np.load(self.path) as file:
+        """Return what was saved, given trees of its shapes; or after damage, a fresh start."""
+        body = None
+        with contextlib.suppress(OSError):
+            body = self.path and unsealed(self.path.read_bytes())
+        if body:
+            with np.load(io.BytesIO(body)) as file:
                 leaves, structure = jax.tree.flatten(([run] * int(file["runs"]), carry))
                 saved = [file[f"arr_{number}"] for number in range(len(file) - 2)]
                 if [(x.shape, x.dtype) for x in saved] == [(x.shape, x.dtype) for x in leaves]:
@@ -49,5 +50,5 @@ class Snapshot:
         if self.path is not None and time.monotonic() - since >= _SECONDS:
             buffer = io.BytesIO()
             np.savez(buffer, *jax.tree.leaves((runs, carry)), runs=len(runs), place=place)
-            write_atomically(self.path, buffer.getbuffer())
+            write_atomically(self.path, sealed(buffer))
             self.written = time.monotonic()

@@ -6,6 +6,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+import xarray
 from cases import approx
 
 import dmft
@@ -107,3 +108,18 @@ def test_a_summary_of_what_is_traced_batched_or_failed():
     tasks = dmft.data.similar(similarity=0.5)
     failed = dmft.solve(dmft.MLP(), tasks, training, dmft.FiniteWidth(width=8), throw=False)
     assert "diverged" in repr(failed)
+
+
+def test_a_sweeps_bars_stay_within_a_scores_range():
+    def column(*values):
+        return "richness", list(values)
+
+    variables = dict(status=column("success", "success"), replicas=column(4, 4))
+    for name in ("average_test_accuracy", "average_loss", "forgetting_loss"):
+        variables |= {name: column(0.1, 0.95), f"{name}_stderr": column(0.1, 0.1)}
+    figure = dmft.plots.sweep(xarray.Dataset(variables, dict(richness=[1.0, 2.0])))
+    half = 0.1 * 3.1824  # Student's t on 3 degrees of freedom
+    expected = [(0.1 - half, 0.95 + half), (0, 0.95 + half), (0, 1)]
+    for axes, reached in zip(figure.axes, expected, strict=True):
+        heights = np.array(axes.collections[0].get_segments())[..., 1]
+        np.testing.assert_allclose([heights.min(), heights.max()], reached, atol=1e-4)

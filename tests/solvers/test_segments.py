@@ -93,6 +93,7 @@ def test_a_bar_shows_on_a_terminal_and_nowhere_else(segmented, capsys, monkeypat
     run()
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
     run(progress=False)
     count = len(bounds)
     jax.eval_shape(run)
