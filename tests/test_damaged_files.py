@@ -1,6 +1,6 @@
 """A damaged file is read as it was, or refused by a ValueError that names it.
 
-Raw IDX and CIFAR files have no checksum, so there a changed pixel cannot show.
+Text, and raw IDX and CIFAR files, have no checksum, so there a changed value cannot show.
 """
 
 import gzip
@@ -10,9 +10,10 @@ import tarfile
 
 import jax
 import numpy as np
+import pandas
 import pytest
 import xarray
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import dmft
@@ -44,14 +45,20 @@ def arrays(path):
     return lambda: dmft.data.read(path, target="y").x
 
 
+def workbook(path):
+    pytest.importorskip("openpyxl")
+    pandas.DataFrame(IMAGES[0] / 4, columns=list("abcdy")).to_excel(path)
+    return lambda: dmft.data.read(path, target="y").x
+
+
 def results(path):
     dmft.Solution.load(STORED).save(path)
     return lambda: dmft.Solution.load(path).replicas.ntk
 
 
-@pytest.mark.parametrize("write", [idx, cifar, arrays, results])
+@pytest.mark.parametrize("write", [idx, cifar, arrays, workbook, results])
 def test_truncated_and_corrupt_files(write, tmp_path):
-    path = tmp_path / "damaged.npz"
+    path = tmp_path / ("damaged.xlsx" if write is workbook else "damaged.npz")
     read = write(path)
     whole, expected = path.read_bytes(), read()
     places = st.integers(0, len(whole) - 1)
@@ -82,6 +89,37 @@ def test_a_snapshot_with_any_byte_changed_or_cut_off_gives_a_fresh_start(tmp_pat
         for rest in (b"", bytes([byte ^ 0x41]) + whole[place + 1 :]):
             snapshot.path.write_bytes(whole[:place] + rest)
             assert snapshot.read(blank, blank) == ([], blank, 0)
+
+
+def test_damage_to_a_table_changes_no_other_row_and_loses_none(tmp_path):
+    """Whatever is read must be what splitting each line at its commas gives."""
+    path, outcomes = tmp_path / "damaged.csv", set()
+    rows = [f"{n}.5,-{3 * n % 7},{'cat' if n % 2 else 'dog'}" for n in range(6)]
+    junk = st.text('",;.-7e x\t#\0ä', max_size=2)
+    edits = st.tuples(st.integers(0, 5), st.integers(0, 10), st.integers(0, 2), junk)
+
+    @settings(max_examples=300, deadline=None, derandomize=True, database=None)
+    @given(edits=st.lists(edits, min_size=1, max_size=2))
+    @example(edits=[(1, 7, 0, '"'), (4, 10, 0, '"')])
+    def check(edits):
+        lines = list(rows)
+        for row, place, cut, patch in edits:
+            lines[row] = lines[row][:place] + patch + lines[row][place + cut :]
+        path.write_text("\n".join(["a,b,label", *lines]), "utf-8")
+        try:
+            task = dmft.data.read(path, target="label")
+        except ValueError as error:
+            assert path.name in str(error) and lines != rows
+            outcomes.add("refused")
+            return
+        cells = [[cell.strip().strip('"') for cell in line.split(",")] for line in lines]
+        expected = np.array([[float(a), float(b)] for a, b, *_ in cells], task.x.dtype)
+        np.testing.assert_array_equal(task.x, expected)
+        assert [task.classes[label].strip('"') for label in task.labels] == [c[2] for c in cells]
+        outcomes.add("changed" if lines != rows else "whole")
+
+    check()
+    assert outcomes >= {"refused", "changed"}
 
 
 def test_a_header_that_promises_terabytes_is_refused(tmp_path):

@@ -127,6 +127,7 @@ class Builder:
         found: Any = ()
         if sources:
             extra = {
+                "name": arguments(data.load),
                 "path": arguments(data.read) | {"target"},
                 "folder": arguments(data.read_images),
             }
@@ -157,7 +158,7 @@ class Builder:
             return self.folder / pathlib.Path(path).expanduser()
 
         if "name" in options:
-            return data.load(options["name"])
+            return data.load(**options)
         if "folder" in options:
             return data.read_images(located(options.pop("folder")), **options)
         if "target" not in options:

@@ -49,7 +49,7 @@ def arguments(*functions: Callable[..., Any]) -> set[str]:
 
 
 KEYS = {
-    "data": arguments(data.read, data.read_images, *SEQUENCES.values())
+    "data": arguments(data.load, data.read, data.read_images, *SEQUENCES.values())
     | {"name", "path", "target", "folder", "sequence", "normalize", "pad"},
     "network": arguments(*ARCHITECTURES.values()) - {"layer"} | {"architecture"},
     "training": arguments(GradientDescent, GradientFlow) - {"optimizer", "method", "reverse_only"}

@@ -1,6 +1,5 @@
 """What a table's columns can be to a task: numbers, labels, or no input at all."""
 
-import itertools
 import re
 import warnings
 from collections.abc import Collection, Hashable, Sequence
@@ -8,18 +7,18 @@ from collections.abc import Collection, Hashable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from ._headers import folded
-from ._numbers import Evidence, is_number, value
+from ..problem._layout import folded
+from ._numbers import is_number
 from ._tables import Table
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "?", "-"}
 _TRUTHS = {"true": 1.0, "false": 0.0}
-_INDEX_NAMES = {"index", "idx", "id", "row", "#", "level_0", "no", "no.", "nr"}
+_THINGS = "patient|subject|participant|sample|record|case|customer|serial|row"
 _IDENTIFIER = re.compile(
-    r"(.* )?(id|uid|uuid|mrn)|id .*|.+ (no|nr|#)"
-    r"|(patient|subject|participant|sample|record|case|customer|serial|row)"
-    r"( ?(id|no|nr|num|number|code))?"
+    rf"(.* )?(id|uid|uuid|mrn)|id .*|level 0|({_THINGS}) ?(id|no|nr|num|number|code|#)"
 )
+# These may also name a quantity: a refractive index, an atomic number.
+_PERHAPS_IDENTIFIER = re.compile(rf"index|idx|(.* )?(no|nr|#)|{_THINGS}")
 _QUANTITY = re.compile(
     r"[-+−(]?\s*(?P<sign>(?:[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)\s*)?"
     r"(?P<number>[-+−]?[.,]?\d[\d.,'’\s]*?)\s*(?P<unit>[%‰$€£¥₹)-]|[^\W\d][^\d]{0,7}|°\w?)?"
@@ -27,29 +26,32 @@ _QUANTITY = re.compile(
 
 
 def is_identifier(table: Table, column: int) -> bool:
-    """Whether a column only numbers or names the rows. If it merely may, this warns or raises."""
-    name, cells = table.names[column], table.columns[column]
-    plain = folded(name)
-    unnamed = any(table.names) and re.fullmatch(r"(unnamed: ?\d+(\.\d+)?|\.\.\.\d+)?", plain)
-    if unnamed and not any(cells):
-        return True
-    labels = all(re.fullmatch(r"\d+(\.0)?", cell) or not is_number(cell) for cell in cells)
-    if labels and unnamed and column == 0:
+    """Whether a column only numbers or names the rows. If it merely may, this raises."""
+    name, cells, numbers = table.names[column], table.cells[:, column], table.values["."][:, column]
+    unnamed = any(table.names) and re.fullmatch(r"(unnamed: ?\d+(\.\d+)?|\.{3}\d+)?", folded(name))
+    labels = (~table.is_number(column) | ((numbers >= 0) & (np.floor(numbers) == numbers))).all()
+    if unnamed and (not cells.any() or (labels and column == 0)):
         return True
     words = " ".join(re.findall(r"[^\W_]+|#", folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))))
-    index = unnamed or plain in _INDEX_NAMES
-    named = labels and (index or _IDENTIFIER.fullmatch(words))
-    if named and len(set(cells)) == len(cells):
-        if not unnamed:
-            _warn(table, column, "is left out, since it only numbers the rows. To keep it")
+    surely = labels and _IDENTIFIER.fullmatch(words)
+    perhaps = labels and _PERHAPS_IDENTIFIER.fullmatch(words)
+    counts = labels and len(cells) > 1 and (np.diff(np.sort(numbers)) == 1).all()
+    worded = not table.is_number(column).any()
+    gas = not surely and re.search(r"(?<![A-Za-z])NO(?![A-Za-z.])", name)  # nitric oxide
+    if gas and not counts and not worded:
+        return False
+    if (surely or (perhaps and (worded or (counts and not gas)))) and len(set(cells)) == len(cells):
+        _warn(table, column, "is left out, since it only numbers the rows. To keep it")
         return True
-    if unnamed or (index and labels):
-        why = "may be an index or an input: remove it, or list the inputs in `features=`"
-        raise table.complaint(0, column, why)
-    counts = len(cells) >= 10 and all(map(str.isdecimal, cells))
-    counts = counts and all(int(b) - int(a) == 1 for a, b in itertools.pairwise(cells))
-    if counts or (named and all(map(is_number, cells))):
-        _warn(table, column, "looks like an identifier, and is read as an input. To leave it out")
+    if unnamed or ((surely or perhaps) and not worded):
+        raise table.complaint(
+            0,
+            column,
+            "may be an identifier or an input: list the inputs in `features=`, or name it in "
+            "`categories=`",
+        )
+    if counts and len(cells) >= 10 and (np.diff(numbers) == 1).all():
+        _warn(table, column, "counts the rows, and is read as an input. To leave it out")
     return False
 
 
@@ -59,18 +61,18 @@ def _warn(table: Table, column: int, what: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def check_present(table: Table, column: int, allowed: Collection[Hashable] = ()) -> None:
-    """Raise at a missing value. A dash is a label where there is a plus too, or if `allowed`."""
-    cells = table.columns[column]
-    signs = {"-"} if any(set(cell) == {"+"} for cell in set(cells)) else set()
-    for row, cell in enumerate(cells):
-        if folded(cell) in _MISSING - signs and cell not in allowed:
-            raise table.complaint(row, column, f"holds {cell!r}, a missing value")
+def first_missing(cells: Sequence[str], allowed: Collection[Hashable]) -> int | None:
+    """The row of a missing value. A dash is a label where there is a plus too, or if `allowed`."""
+    words = dict.fromkeys(cells)
+    missing = _MISSING - ({"-"} if any(set(word) == {"+"} for word in words) else set())
+    found = (word for word in words if folded(word) in missing and word not in allowed)
+    return next(map(list(cells).index, found), None)
 
 
-def holds_words(cells: list[str]) -> bool:
+def holds_words(table: Table, column: int) -> bool:
     """Whether most cells are neither numbers nor amounts such as 5.1%, $5.50 or 2.5 kg."""
-    if 2 * sum(map(is_number, cells)) >= len(cells):
+    cells = table.cells[:, column]
+    if 2 * (table.is_number(column) | (cells == "")).sum() >= len(cells):
         return False
     amounts = [match for match in map(_QUANTITY.fullmatch, cells) if match]
     units = {match["unit"] for match in amounts} - {None}
@@ -80,27 +82,62 @@ def holds_words(cells: list[str]) -> bool:
     return 2 * len(amounts) <= len(cells) or not (marked or fractional or varied)
 
 
-def is_category(cells: list[str]) -> bool:
+def is_category(table: Table, column: int) -> bool:
     """Whether an input's cells are words, other than true and false."""
-    return holds_words(cells) and not any(cell.lower() in _TRUTHS for cell in set(cells))
+    cells = table.cells[:, column]
+    return holds_words(table, column) and not any(cell.lower() in _TRUTHS for cell in set(cells))
+
+
+class _Evidence:
+    """What some columns say of their decimal mark. 1.5 shows it, and 1.234 reads both ways.
+
+    Attributes:
+        shown: for each mark, the first (row, column) that can have no other.
+        doubtful: for each mark, the first (row, column) where it may also group thousands.
+        grouped: whether a cell such as 1.234,5 has both.
+        beside_integers: whether a column holds both doubtful cells and plain integers.
+    """
+
+    def __init__(self, table: Table, columns: list[int]):
+        def firsts(masks: list[np.ndarray]) -> dict[str, tuple[int, int]]:
+            return {
+                mark: (place[0], columns[place[1]])
+                for mark, mask in zip(".,", masks, strict=True)
+                if mask.any() and (place := divmod(int(mask.argmax()), len(columns)))
+            }
+
+        point, comma = (np.abs(table.values[mark][:, columns]) for mark in ".,")
+        shows = [
+            np.isnan(other) & ~np.isnan(own) for own, other in ((point, comma), (comma, point))
+        ]
+        doubts = [point < comma, comma < point]
+        self.shown, self.doubtful = firsts(shows), firsts(doubts)
+        cells = table.cells[:, columns][shows[0] | shows[1]]
+        self.grouped = any("." in cell and "," in cell for cell in cells)
+        self.beside_integers = ((doubts[0] | doubts[1]).any(0) & (point == comma).any(0)).any()
 
 
 def decimal_marks(tables: Sequence[tuple[Table, list[int]]]) -> list[str]:
     """The decimal mark of these columns in each table. One that shows none follows the others."""
-    evidence = [Evidence((n, table.columns[n]) for n in columns) for table, columns in tables]
-    shown = {mark for found in evidence for mark in found.shown}
-    grouped = any(found.grouped for found in evidence)
-    beside_integers = any(found.beside_integers for found in evidence)
-    doubtful = {mark for found in evidence for mark in found.doubtful}
+    evidence = [_Evidence(table, columns) for table, columns in tables]
+    texts = [found for found, (table, _) in zip(evidence, tables, strict=True) if table.delimiter]
+    shown = {mark for found in texts for mark in found.shown}
+    doubtful = {mark for found in texts for mark in found.doubtful}
+    grouped = any(found.grouped for found in texts)
+    beside_integers = any(found.beside_integers for found in texts)
 
-    def mark_of(table: Table, found: Evidence) -> str:
+    def mark_of(table: Table, found: _Evidence) -> str:
         def unclear(place: tuple[int, int], why: str) -> ValueError:
-            cell = table.columns[place[1]][place[0]]
-            return table.complaint(*place, f"holds {cell!r}, {why}: fix it, or pass `decimal=`")
+            why = f"holds {table.cells[place]!r}, {why}: fix it, or pass `decimal=`"
+            return table.complaint(*place, why)
 
+        if table.delimiter is None:
+            if place := found.shown.get(",") or found.doubtful.get(","):
+                raise unclear(place, "which is text with a comma")
+            return "."
         if len(found.shown) == 2:
             raise unclear(max(found.shown.values()), "but other cells have the other decimal mark")
-        marks, semicolons = set(found.shown) or shown, table.delimiter == ";"
+        marks, semicolons = set(found.shown) or set(shown), table.delimiter == ";"
         if len(marks) == 1 and (grouped or set(found.doubtful) <= marks):
             return marks.pop()
         if not found.doubtful:
@@ -116,15 +153,12 @@ def decimal_marks(tables: Sequence[tuple[Table, list[int]]]) -> list[str]:
 
 
 def numbers(table: Table, columns: list[int], mark: str) -> Float[np.ndarray, "row column"]:
-    found = np.empty((len(table.lines), len(columns)))
-    for place, column in enumerate(columns):
-        cells = table.columns[column]
-        read = {cell: _TRUTHS.get(cell.lower(), value(cell, mark)) for cell in set(cells)}
-        for row, cell in enumerate(cells):
-            number = read[cell]
-            if number is None or abs(number) > 3e38:
-                raise table.complaint(row, column, _not_a_number(cell, mark))
-            found[row, place] = number
+    found = table.values[mark][:, columns]
+    words = np.isnan(found)
+    found[words] = [_TRUTHS.get(cell.lower(), np.nan) for cell in table.cells[:, columns][words]]
+    for row, place in np.argwhere(~(np.abs(found) < 3e38)):
+        column = columns[place]
+        raise table.complaint(row, column, _not_a_number(table.cells[row, column], mark))
     return found
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +22,14 @@ class Request:
     delimiter: str | None
     encoding: str | None
     header: bool | None
+    summaries: bool | None
+    sheet: str | None
+    offsets: Mapping[Column, float]
+
+    @property
+    def names(self) -> list[str]:
+        """The names that a table's header must hold. With none, there need be no header."""
+        return [name for name in (*self.targets, self.task) if isinstance(name, str)]
 
 
 @dataclasses.dataclass
@@ -29,8 +37,11 @@ class Examples:
     """One file's rows.
 
     Attributes:
-        x: the inputs that are numbers, whose columns are called `names`.
-        categories: the words in each of the request's `categories`.
+        x: the inputs that are numbers.
+        names: a name for each column of `x`, unless it has other axes.
+        targets: the targets' names.
+        named: whether those are the file's own names, or only the columns' numbers.
+        categories: the name and the words of each of the request's `categories`.
         y: numbers [example, output], or words [example].
         tasks: each row's task, as it is written.
         lines: each row's number in the file.
@@ -38,8 +49,10 @@ class Examples:
 
     path: pathlib.Path
     x: np.ndarray
-    categories: list[list[str]]
+    names: list[str] | None
+    targets: list[str]
+    named: bool
+    categories: list[tuple[str, list[str]]]
     y: np.ndarray
     tasks: list[str] | None
-    names: list[str] | None
     lines: Sequence[int]

@@ -2,20 +2,15 @@
 
 import pathlib
 import statistics
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 
 from ..problem._arrays import unknown_name
+from ..problem._layout import folded
 from ._numbers import as_number, is_number
 
 _TARGET_NAMES = {"label", "labels", "class", "target", "y", "category", "outcome", "type", "name"}
-
-
-def folded(name: str) -> str:
-    """A name as it is compared: without regard to case or spacing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def filled(cells: list[str]) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
 
 _COMPANIONS = {".txt", ".csv", ".json", ".xml", ".md", ".db", ".ini"}
 _LARGEST_SIZE = 4096
-_HELD_OUT = ("test", "val", "valid", "validation")
+_PARTS = {
+    "train": "train|training",
+    "test": "test|testing|holdout|heldout|eval|evaluation",
+    "val": "val|valid|validation|dev",
+}
+_NO_LABEL = re.compile(r"images?|imgs?|unknown|unlabell?ed|.*(test|val|pred).*")
 
 
 def read_images(
@@ -30,7 +36,8 @@ def read_images(
 
     If there is a subfolder `train`, the classes are in that, and `test` and `val` beside it are the
     test and validation sets. Where `test` is missing or has no labels, as in TinyImagenet, `val` is
-    the test set.
+    the test set. Names such as `training`, `seg_test` and `valid` do as well. Any other folder of
+    images beside them is an error, as is a held-out image of a class that training lacks.
     `x` is [example, row, column, colour], or without the last axis where all images are gray.
 
     Args:
@@ -49,11 +56,10 @@ def read_images(
         raise ValueError(f"`size` is {size:,}, and the limit is {_LARGEST_SIZE:,}")
     if not root.is_dir():
         raise FileNotFoundError(f"There is no folder {root}")
-    named = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
-    parts = [_listing(named.get("train", root))]
-    for name in _HELD_OUT if "train" in named else ():
-        if name in named and len(parts) < 3:
-            parts += _held_out(named[name], set(parts[0].values()))
+    train, *others = _parts(root)
+    parts = [_listing(train)]
+    for other in others:
+        parts += _held_out(other, set(parts[0].values()))
     paths = [path for part in parts for path in part]
     images = [_pixels(path, size, gray, background) for path in paths]
     for path, image in zip(paths, images, strict=True):
@@ -70,17 +76,73 @@ def read_images(
     return Task(x, labels=labels, test=test, validation=validation, channel_axis=-1)
 
 
+def _parts(root: pathlib.Path) -> list[pathlib.Path]:
+    """The folder of training images, and then those of test and validation images, if any."""
+    folders = [path for path in _visible(root) if path.is_dir()]
+    roles = {path: _role(path) for path in folders}
+    held = [path for path in folders if roles[path] in ("test", "val")]
+    # Beside "bus" and "car", a "train" with no folders in it is a class.
+    if not any(roles[path] == "train" and _subfolders(path) for path in folders):
+        classes = {path.name for path in folders}
+        for path in held:
+            if _subfolders(path) & (classes - {path.name}) or all(roles.values()):
+                raise ValueError(
+                    f"{path} seems held out, and is no class: each class needs a subfolder of "
+                    f"{root / 'train'}"
+                )
+        return [root]
+    chosen = {}
+    for path in folders:
+        if roles[path] is not None and roles[path] not in chosen:
+            chosen[roles[path]] = path
+        elif _has_images(path):
+            raise ValueError(
+                f"{path} holds images that would not be read: {root} may have one `train`, one "
+                "`test` and one `val`. Rename it or move it away."
+            )
+    return [chosen[role] for role in _PARTS if role in chosen]
+
+
+def _role(folder: pathlib.Path) -> str | None:
+    words = re.findall("[a-z]+", folder.name.lower())
+    found = [
+        role
+        for role, names in _PARTS.items()
+        if any(re.fullmatch(f"({names})(set|data|images)?", word) for word in words)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _subfolders(folder: pathlib.Path) -> set[str]:
+    return {path.name for path in _visible(folder) if path.is_dir()}
+
+
+def _has_images(folder: pathlib.Path) -> bool:
+    from PIL import Image
+
+    return any(path.suffix.lower() in Image.registered_extensions() for path in _files(folder, ()))
+
+
 def _held_out(root: pathlib.Path, classes: set[str]) -> list[dict[pathlib.Path, str]]:
-    """Its listing; or nothing, with a warning, if its labels are not those of training."""
+    """Its listing; or nothing, with a warning, if its images have no labels to be scored by."""
     found, annotations = _listing(root, loose=True), root / "val_annotations.txt"
     if annotations.exists():  # TinyImagenet's: a file's name, its class, and a box
         rows = (line.split() for line in annotations.read_text("utf-8-sig", "replace").splitlines())
         labels = {row[0]: row[1] for row in rows if len(row) > 1}
         found = {path: labels.get(path.name, "") for path in found}
+    elif (
+        len(folders := {path.parent for path in found}) == 1
+        and not set(found.values()) & classes
+        and ((only := folders.pop()) == root or _NO_LABEL.fullmatch(only.name.lower()))
+    ):
+        warnings.warn(f"{root} is left out, since its images have no labels", stacklevel=3)
+        return []
     for path, label in found.items():
         if label not in classes:
-            warnings.warn(f"{root} is left out: {path} is in no class of training", stacklevel=3)
-            return []
+            raise ValueError(
+                f"{path} is in no class of training: put it in a folder that is named as one of "
+                "theirs, or move it away"
+            )
     return [found]
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ..problem._arrays import concrete_or_none, divide, flag, root
 from ..problem._checks import as_tasks
 from ..problem._tasks import Task
-from ._sequences import with_inputs
+from ._sequences import in_column_order, with_inputs
 
 Tasks = Task | Sequence[Task]
 
@@ -34,7 +34,8 @@ def normalize(
         per_column: standardise each input by itself, to mean 0 and variance 1, as a table of
             unlike quantities needs. An input that is constant in training becomes 0.
         center: first subtract the mean of all entries, as image pipelines do.
-        fit_to: fit on these tasks' training examples instead, to treat later data alike.
+        fit_to: fit on these tasks' training examples instead, to treat later data alike. With
+            `per_column`, named columns are put in their order.
 
     Returns:
         `data` with the new inputs.
@@ -42,9 +43,13 @@ def normalize(
     tasks = as_tasks(data)
     fitted = tasks if fit_to is None else as_tasks(fit_to)
     if flag(per_column, "per_column"):
+        if fit_to is not None:
+            names = fitted[0]._columns[0]
+            tasks = tuple(in_column_order(task, names, "`data`") for task in tasks)
+            fitted = tuple(in_column_order(task, names, "`fit_to`") for task in fitted)
         rows = jnp.concatenate([task.x.reshape(len(task.x), -1) for task in fitted])
-        if rows.shape[1] != tasks[0].x[0].size or fitted[0]._columns[0] != tasks[0]._columns[0]:
-            raise ValueError("`fit_to` must have the same inputs as `data`, in the same order")
+        if rows.shape[1] != tasks[0].x[0].size:
+            raise ValueError("`fit_to` must have the same inputs as `data`")
         # About the first row, so that a constant column has a spread of exactly 0.
         mean, spread = jnp.mean(rows - rows[0], axis=0), root(jnp.var(rows - rows[0], axis=0))
         factor = divide(jnp.sign(spread), spread)

@@ -1,16 +1,16 @@
 """The examples in a .npy or .npz file."""
 
+import functools
 import io
 import pathlib
-import zipfile
 
 import numpy as np
 
 from ..problem._arrays import check_finite
-from ._columns import check_present
+from ..problem._layout import folded
+from ._columns import first_missing
 from ._examples import Examples, Request
-from ._headers import folded
-from ._tables import Table
+from ._tables import find_column
 
 _INPUT_NAMES = ("x", "inputs", "features", "data", "images")
 
@@ -20,10 +20,11 @@ def _load(path: pathlib.Path, data: bytes) -> dict[str, np.ndarray] | np.ndarray
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         return loaded if isinstance(loaded, np.ndarray) else {k: loaded[k] for k in loaded.files}
     except Exception as error:  # NumPy's header parser and zipfile fail in many ways
-        if "pickle" in str(error) and not isinstance(error, zipfile.BadZipFile):
+        if "Object arrays" in str(error):
             why = "holds Python objects, and a pickle is never loaded: save plain numbers or text"
             raise ValueError(f"{path} {why}") from None
-        raise ValueError(f"{path} is not a whole .npy or .npz file ({error})") from None
+        why = "a pickle is never loaded" if "pickle" in str(error) else str(error)
+        raise ValueError(f"{path} is not a whole .npy or .npz file ({why})") from None
 
 
 def _columns(path: pathlib.Path, array: np.ndarray, request: Request) -> dict[str, np.ndarray]:
@@ -48,23 +49,25 @@ def read_arrays(path: pathlib.Path, data: bytes, request: Request) -> Examples:
     loaded = _load(path, data)
     named = _columns(path, loaded, request) if isinstance(loaded, np.ndarray) else loaded
     arrays = [np.asarray(array) for array in named.values()]
-    index = Table(path, list(named), [], [])
-    targets = [index.find(name) for name in request.targets]
-    categories = [index.find(name) for name in request.categories]
-    task = [] if request.task is None else [index.find(request.task)]
+    names = list(named)
+    find = functools.partial(find_column, path, names)
+    offsets = {find(name): offset for name, offset in request.offsets.items()}
+    targets = [find(name) for name in request.targets]
+    categories = [find(name) for name in request.categories]
+    task = [] if request.task is None else [find(request.task)]
     features = [n for n in range(len(arrays)) if n not in targets + task + categories]
     if request.features is not None:
-        features = [n for n in map(index.find, request.features) if n not in categories]
+        features = [n for n in map(find, request.features) if n not in categories]
     elif named is loaded and any(arrays[n].ndim != 1 for n in features) and len(features) > 1:
-        twin = "x" + folded(index.names[targets[0]])[1:]
-        features = [n for n in features if folded(index.names[n]) in (*_INPUT_NAMES, twin)]
+        twin = "x" + folded(names[targets[0]])[1:]
+        features = [n for n in features if folded(names[n]) in (*_INPUT_NAMES, twin)]
         if len(features) != 1:
-            raise ValueError(f"{path} holds {index.names}: name the inputs with `features=`")
+            raise ValueError(f"{path} holds {names}: name the inputs with `features=`")
     if not features + categories:
         raise ValueError(f"{path} has no arrays left for the inputs")
     rows = len(np.atleast_1d(arrays[(features + categories)[0]]))
     for n in features + targets + task + categories:
-        what, array = f"{path}: {index.names[n]!r}", arrays[n]
+        what, array = f"{path}: {names[n]!r}", arrays[n]
         single = n in task + categories or (array.dtype.kind in "US" and [n] == targets)
         if array.ndim == 0 or len(array) != rows or not rows or (single and array.size != rows):
             raise ValueError(
@@ -77,16 +80,27 @@ def read_arrays(path: pathlib.Path, data: bytes, request: Request) -> Examples:
             raise ValueError(f"{what} holds {array.dtype}, not real numbers{hint}")
 
     def joined(chosen: list[int]) -> np.ndarray:
-        return np.hstack([np.zeros((rows, 0)), *(arrays[n].reshape(rows, -1) for n in chosen)])
+        columns = (arrays[n].reshape(rows, -1) - np.float64(offsets.get(n, 0)) for n in chosen)
+        return np.hstack([np.zeros((rows, 0)), *columns])
 
     def words(n: int) -> list[str]:
-        column = Table(path, [index.names[n]], [_as_words(arrays[n].ravel())], [*range(rows)])
-        check_present(column, 0, request.classes or ())
-        return column.columns[0]
+        cells = _as_words(arrays[n].ravel())
+        if (row := first_missing(cells, request.classes or ())) is not None:
+            why = f"holds {cells[row]!r}, a missing value"
+            raise ValueError(f"{path}: row {row}, column {names[n]!r} {why}")
+        return cells
 
     shaped = len(features) == 1 and arrays[features[0]].ndim > 1 and not categories
     x = arrays[features[0]] if shaped else joined(features)
-    y = np.array(words(targets[0])) if arrays[targets[0]].dtype.kind in "US" else joined(targets)
-    names = [folded(index.names[n]) for n in features] if x.shape[1:] == (len(features),) else None
-    tasks = words(task[0]) if task else None
-    return Examples(path, x, [*map(words, categories)], y, tasks, names, range(rows))
+    x = x - np.float64(offsets[features[0]]) if shaped and features[0] in offsets else x
+    return Examples(
+        path,
+        x,
+        [names[n] for n in features] if x.shape[1:] == (len(features),) else None,
+        [names[n] for n in targets],
+        not isinstance(loaded, np.ndarray) or bool(loaded.dtype.names),
+        [(names[n], words(n)) for n in categories],
+        np.array(words(targets[0])) if arrays[targets[0]].dtype.kind in "US" else joined(targets),
+        words(task[0]) if task else None,
+        range(rows),
+    )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..problem._arrays import as_int, scalar, unknown_name
+from ..problem._layout import Names, by_name
 from ..problem._tasks import Task, replaced
 
 Target = Literal["one_hot", "label"]
@@ -31,6 +32,23 @@ def _rows(task: Task, rows: np.ndarray) -> Task:
 
 def with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
     return _each_part(task, lambda part, _: eqx.tree_at(lambda t: t.x, part, change(part.x)))
+
+
+def in_column_order(task: Task, names: Names | None, what: str) -> Task:
+    """`task` with its inputs in the order of `names`, where both have names."""
+    own = task._columns[0]
+    if own is None or names is None or own == names:
+        return task
+
+    def ordered(part: Task, _: str) -> Task:
+        x, columns = by_name(part.x, own, names, what), (names, part._columns[1])
+        return replaced(part, x=x, _columns=columns, test=None, validation=None)
+
+    return _each_part(task, ordered)
+
+
+def _unnamed(task: Task) -> Task:
+    return replaced(task, _columns=(None, task._columns[1]))
 
 
 def _need_labels(data: Task, why: str) -> tuple[Hashable, ...]:
@@ -145,7 +163,11 @@ def permuted(
         source[moving] = pixel_rng.permutation(moving)
         shape = -1, channels, len(source), first.x[0].size // (channels * len(source))
         # Channels move with their pixel.
-        return with_inputs(first, lambda x: x.reshape(shape)[:, :, source].reshape(x.shape))
+        task = with_inputs(first, lambda x: x.reshape(shape)[:, :, source].reshape(x.shape))
+        if first._columns[0] is None or not len(moving):
+            return task
+        # A shuffled column is no longer what its name says.
+        return _each_part(task, lambda part, _: _unnamed(part))
 
     return [first] + [shuffled() for _ in range(as_int(num_tasks, "num_tasks") - 1)]
 

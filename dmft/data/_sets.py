@@ -1,11 +1,10 @@
 """The named data sets."""
 
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 
-from ..problem._arrays import unknown_name
+from ..problem._arrays import flag, unknown_name
 from ..problem._tasks import Task
 from . import _normalize
 from ._files import data_folder, fetch
@@ -37,6 +36,7 @@ FASHION_HASHES = (
     "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
 )
 CIFAR_MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://cave.cs.toronto.edu/kriz/")
+CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 CIFAR_HASH = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 
 
@@ -60,26 +60,28 @@ def _idx(folder: str, hashes: tuple[str, ...], mirrors: tuple[str, ...]) -> tupl
 def _cifar() -> tuple[Part, Part]:
     folder = data_folder() / "cifar10" / "cifar-10-batches-bin"
     paths = [folder / name for name in CIFAR_BATCHES if (folder / name).is_file()]
-    if len(paths) > 1 and paths[-1].name == CIFAR_BATCHES[-1]:
-        batches = [read_cifar_batch(path.read_bytes(), path) for path in paths]
-    else:
-        archive = fetch("cifar10", "cifar-10-binary.tar.gz", CIFAR_HASH, CIFAR_MIRRORS)
-        batches = read_cifar_archive(archive)
+    unpacked = len(paths) > 1 and paths[-1].name == CIFAR_BATCHES[-1]
+    batches = [read_cifar_batch(path.read_bytes(), path) for path in paths if unpacked]
+    partial = sum(len(labels) for _, labels in batches) < 60_000
+    if not unpacked or (partial and (folder.parent / CIFAR_ARCHIVE).is_file()):
+        batches = read_cifar_archive(fetch("cifar10", CIFAR_ARCHIVE, CIFAR_HASH, CIFAR_MIRRORS))
     x, labels = (np.concatenate(parts) for parts in zip(*batches[:-1], strict=True))
-    if len(x) != 50_000:
-        warnings.warn(f"This is a subset of CIFAR-10: {len(x):,} training images", stacklevel=3)
     return (x / np.float32(255), labels), (batches[-1][0] / np.float32(255), batches[-1][1])
 
 
-_SETS: dict[str, Callable[[], tuple[Part, Part]]] = {
-    "digits": _digits,
-    "mnist": lambda: _idx("mnist", MNIST_HASHES, MNIST_MIRRORS),
-    "fashion_mnist": lambda: _idx("fashion_mnist", FASHION_HASHES, FASHION_MIRRORS),
-    "cifar10": _cifar,
+# Each set's reader, and how many training and test images the whole of it has.
+_SETS: dict[str, tuple[Callable[[], tuple[Part, Part]], tuple[int, int]]] = {
+    "digits": (_digits, (1437, 360)),
+    "mnist": (lambda: _idx("mnist", MNIST_HASHES, MNIST_MIRRORS), (60_000, 10_000)),
+    "fashion_mnist": (
+        lambda: _idx("fashion_mnist", FASHION_HASHES, FASHION_MIRRORS),
+        (60_000, 10_000),
+    ),
+    "cifar10": (_cifar, (50_000, 10_000)),
 }
 
 
-def load(name: str, *, normalize: bool = False) -> Task:
+def load(name: str, *, normalize: bool = False, subset: bool = False) -> Task:
     """Load a named data set. Pixels are scaled to [0, 1].
 
     - "digits": 8 × 8 images, 1,437 for training and 360 for testing. It needs no download.
@@ -91,14 +93,22 @@ def load(name: str, *, normalize: bool = False) -> Task:
     Args:
         name: one of those above.
         normalize: whether to pass the data through `dmft.data.normalize`.
+        subset: whether to accept files that hold only a part of the set.
 
     Returns:
         A Task with labels and a test set.
     """
-    readers = {known.replace("_", ""): reader for known, reader in _SETS.items()}
-    reader = readers.get(str(name).lower().replace("-", "").replace("_", ""))
-    if reader is None:
+    spellings = {known.replace("_", ""): known for known in _SETS}
+    known = spellings.get(str(name).lower().replace("-", "").replace("_", ""))
+    if known is None:
         raise unknown_name("data set", name, _SETS)
+    reader, whole = _SETS[known]
     (x, labels), test = reader()
+    if not flag(subset, "subset") and (len(x), len(test[0])) != whole:
+        raise ValueError(
+            f"{data_folder() / known} holds {len(x):,} training and {len(test[0]):,} test images, "
+            f"and the whole set has {whole[0]:,} and {whole[1]:,}. Pass `subset=True` to use "
+            "these, or move them away so that the whole set is downloaded."
+        )
     task = Task(x, labels=labels, classes=10, test=test)
     return _normalize.normalize(task) if normalize else task

@@ -5,14 +5,19 @@ import pathlib
 import zlib
 from collections.abc import Sequence
 
-import numpy as np
-
-from ._columns import check_present, decimal_marks, holds_words, is_category, is_identifier, numbers
+from ._cells import parquet_cells, text_cells, workbook_cells
+from ._columns import decimal_marks, first_missing, holds_words, is_category, is_identifier, numbers
 from ._examples import Examples, Request
-from ._headers import folded
-from ._numbers import is_number
 from ._numpy_files import read_arrays
-from ._tables import Table, decode, read_table
+from ._summaries import without_summaries
+from ._tables import Table, as_table, find_column
+
+_TYPED = {
+    ".xlsx": workbook_cells,
+    ".xlsm": workbook_cells,
+    ".parquet": parquet_cells,
+    ".pq": parquet_cells,
+}
 
 
 def read_examples(paths: Sequence[pathlib.Path], request: Request) -> list[Examples]:
@@ -28,18 +33,17 @@ def _open(path: pathlib.Path, request: Request) -> "Examples | _Roles":
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (EOFError, OSError, zlib.error) as error:
         raise ValueError(f"{path} is not a whole gzip file ({error})") from None
-    if data.startswith(b"\xd0\xcf\x11\xe0") or b"[Content_Types].xml" in data[:4096] + data[-4096:]:
-        raise ValueError(f"{path} is a workbook: save the sheet as CSV")
-    if data.startswith((b"PK", b"\x93NUMPY")) and (b"\0" in data[:64] or path.suffix == ".npz"):
+    suffix = pathlib.Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".npy", ".npz"):
         return read_arrays(path, data, request)
-    if path.suffix.lower() in (".npy", ".npz", ".pkl", ".pickle", ".pt"):
-        raise ValueError(f"{path} is not a whole .npy or .npz file, and a pickle is never loaded")
-    text = decode(path, data, request.encoding)
-    if "\0" in text:
-        line = text[: text.index("\0")].count("\n") + 1
-        raise ValueError(f"{path}: row {line} holds a NUL character, so the file is not text")
-    wanted = [name for name in (*request.targets, request.task) if isinstance(name, str)]
-    return _Roles(read_table(path, text, wanted, request.delimiter, request.header), request)
+    if suffix in (".pkl", ".pickle", ".pt"):
+        raise ValueError(f"{path} is a pickle, and a pickle is never loaded: save it as .npz")
+    if suffix in (".xls", ".xlsb", ".ods"):
+        raise ValueError(f"{path} is a workbook of another kind: save it as .xlsx or as CSV")
+    table = as_table(path, _TYPED.get(suffix, text_cells)(path, data, request))
+    table = without_summaries(table, request.summaries, request.classes or ())
+    table.check_lengths()
+    return _Roles(table, request)
 
 
 class _Roles:
@@ -47,6 +51,7 @@ class _Roles:
 
     def __init__(self, table: Table, request: Request):
         self.table = table
+        self.offsets = {_find(table, name): offset for name, offset in request.offsets.items()}
         self.targets = [_find(table, name) for name in request.targets]
         self.categories = [_find(table, name) for name in request.categories]
         self.task = [] if request.task is None else [_find(table, request.task)]
@@ -59,37 +64,48 @@ class _Roles:
             self.features = [n for n in chosen if n not in self.categories]
         if not self.features + self.categories:
             raise ValueError(f"{table.path} has no columns left for the inputs")
+        for column in set(self.features + self.categories) & set(self.targets):
+            raise table.complaint(0, column, "is a target, so it cannot be an input too")
         for column in taken:
-            check_present(table, column, request.classes or ())
-        worded = [n for n in self.features if is_category(table.columns[n])]
+            row = first_missing(table.cells[:, column].tolist(), request.classes or ())
+            if row is not None:
+                why = f"holds {table.cells[row, column]!r}, a missing value"
+                raise table.complaint(row, column, why)
+        worded = [n for n in self.features if is_category(table, n)]
         if worded:
             names = [table.names[n] or n for n in sorted(self.categories + worded)]
             why = (
-                f"holds {table.columns[worded[0]][0]!r}, which is not a number. For one input per "
+                f"holds {table.cells[0, worded[0]]!r}, which is not a number. For one input per "
                 f"word, pass `categories={names}`; or list the other inputs in `features=`"
             )
             raise table.complaint(0, worded[0], why)
-        cells = table.columns[self.targets[0]]
-        labels = request.classes is not None and not all(map(is_number, cells))
-        self.words = len(self.targets) == 1 and (labels or holds_words(cells))
+        target = self.targets[0]
+        labels = request.classes is not None and (
+            any(isinstance(name, str) for name in request.classes)
+            or not table.is_number(target).all()
+        )
+        self.words = len(self.targets) == 1 and (labels or holds_words(table, target))
         self.numeric = self.features + self.targets * (not self.words)
 
     def examples(self, mark: str) -> Examples:
         table, inputs = self.table, len(self.features)
-        values = numbers(table, self.numeric, mark)
+        values = numbers(table, self.numeric, mark) - [self.offsets.get(n, 0) for n in self.numeric]
+        names = [name or str(number) for number, name in enumerate(table.names)]
         return Examples(
             table.path,
             values[:, :inputs],
-            [table.columns[n] for n in self.categories],
-            np.array(table.columns[self.targets[0]]) if self.words else values[:, inputs:],
-            table.columns[self.task[0]] if self.task else None,
-            [folded(table.names[n]) for n in self.features] if any(table.names) else None,
-            table.lines,
+            [names[n] for n in self.features],
+            [names[n] for n in self.targets],
+            any(table.names),
+            [(names[n], table.cells[:, n].tolist()) for n in self.categories],
+            table.cells[:, self.targets[0]].astype(str) if self.words else values[:, inputs:],
+            table.cells[:, self.task[0]].tolist() if self.task else None,
+            table.lines.tolist(),
         )
 
 
 def _find(table: Table, name: str | int) -> int:
-    found = table.find(name)
+    found = find_column(table.path, table.names, name)
     if isinstance(name, int) and str(name) in table.names and table.names[found] != str(name):
         raise ValueError(
             f"{table.path}: column number {name} is not the one named '{name}'. "

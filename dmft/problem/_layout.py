@@ -1,5 +1,7 @@
 """What the axes and columns of users' arrays mean, so that none is matched by position alone."""
 
+import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,14 +41,34 @@ def column_names(table: Any) -> Names | None:
     return None if counted else names
 
 
+def folded(name: str) -> str:
+    """A name as it is compared: without regard to case or spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def places(names: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
+    """Where each of `wanted` is among `names`, or None if they are not the same names.
+
+    Case and spacing count only where nothing else tells two columns apart.
+    """
+    for own, theirs in ((names, wanted), ([*map(folded, names)], [*map(folded, wanted)])):
+        if list(own) == list(theirs):
+            return [*range(len(own))]
+        place = {name: number for number, name in enumerate(own)}
+        if sorted(own) == sorted(theirs) and len(place) == len(own):
+            return [place[name] for name in theirs]
+    return None
+
+
 def by_name(values: Array, names: Names | None, wanted: Names | None, what: str) -> Array:
     """`values`, whose columns are called `names`, with those in the order of `wanted`."""
     if names is None or wanted is None or names == wanted:
         return values
-    if sorted(names) != sorted(wanted) or len(set(names)) < len(names):
+    order = places(names, wanted)
+    if order is None:
         apart = sorted(set(names) ^ set(wanted)) or "repeated names"
         raise ValueError(
-            f"{what} and the training examples differ in their columns: {apart}. "
-            "Rename them, or pass `.to_numpy()` to match them by position."
+            f"{what} and the training examples differ in their columns: {apart}. Rename them, "
+            "read related files in one call, or pass plain arrays to match them by position."
         )
-    return values[:, np.array([names.index(name) for name in wanted])]
+    return values[:, np.array(order)]

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from ._arrays import Numbers, Scalar, as_int, concrete_or_none, real, scalar
 from ._labels import number_labels
 from ._layout import Names, by_name, channels_first, check_same_layout, column_names
+from ._rounding import check_rounding
 
 
 class Task(eqx.Module):
@@ -47,7 +48,7 @@ class Task(eqx.Module):
     outputs: tuple[int, ...] | None = eqx.field(static=True)
     name: str | None = eqx.field(static=True)
     channel_axis: int | None = eqx.field(static=True)
-    _columns: tuple[Names | None, Names | None] = eqx.field(static=True)  # of DataFrames x and y
+    _columns: tuple[Names | None, Names | None] = eqx.field(static=True)  # of x and y
 
     def __init__(
         self,
@@ -87,6 +88,8 @@ class Task(eqx.Module):
             self.labels, self.classes = number_labels(labels, classes)
             # A traced label cannot be checked here; NaN makes the solve report it.
             self.y = _one_hot(self.labels, len(self.classes))
+        check_rounding(x, self._columns[0], "x")
+        check_rounding(y, self._columns[1], "y")
         if len(self.y) != len(self.x):
             given = "y" if labels is None else "labels"
             raise ValueError(f"`x` has {len(self.x)} examples but `{given}` has {len(self.y)}")

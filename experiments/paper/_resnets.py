@@ -3,7 +3,6 @@
 import functools
 import pathlib
 import tomllib
-import warnings
 from typing import Any
 
 import numpy as np
@@ -114,7 +113,7 @@ _SMALLER = dict(
     ),
     # At this size the paper's rate of 30 diverges from a richness of 1.
     standard=dict(
-        data=dict(per_class=200, test_per_class=50),
+        data=dict(subset=True, per_class=200, test_per_class=50),
         training=dict(learning_rate=2, batch_size=32),
         solver=dict(width=16),
     ),
@@ -133,9 +132,7 @@ def on_cifar(options: Options, draw: int, **changes: dict[str, Any]) -> dict[str
     if "folder" in study["data"]:
         study["data"]["folder"] = path.parent / study["data"]["folder"]
         study["data"].pop("name", None)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This is a subset")
-        found = dmft.studies.run(study, progress=False)
+    found = dmft.studies.run(study, progress=False)
     names = dict(
         forgetting="forgetting_test_accuracy",
         average="average_test_accuracy",

@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 import pandas
 import pytest
@@ -55,7 +56,7 @@ def test_a_first_row_that_may_be_either_needs_a_choice(read, first):
     text = f"{first}\n3,4,5\n2,2,5\n4,3,2\n"
     with pytest.raises(ValueError, match="pass `header=True`"):
         read(text, -1)
-    assert read(text, -1, header=True).x.tolist() == [[3, 4], [2, 2], [4, 3]]
+    assert read(text, -1, header=True, classes=False).x.tolist() == [[3, 4], [2, 2], [4, 3]]
 
 
 def test_a_cell_that_equals_the_targets_name_is_no_header(read):
@@ -126,3 +127,132 @@ def test_a_category_that_training_never_saw_is_all_zeros(read):
     with pytest.warns(UserWarning, match="is never '7' in training"):
         task = read("site,y\n10,0\n9,1\n", test="site,y\n7,0\n9.0,1\n", categories="site")
     assert (task.x.tolist(), task.test.x.tolist()) == ([[0, 1], [1, 0]], [[0, 0], [1, 0]])
+
+
+def test_an_example_may_equal_a_header_of_numbers(read):
+    assert read("0,1,2\n0,1,2\n3,4,5\n", "2").x.tolist() == [[0, 1], [3, 4]]
+
+
+ROWS = "1.5,20,u\n2,10,v\n4,40,u\n0.5,30,v\n"
+EXAMPLES = [[1.5, 20], [2, 10], [4, 40], [0.5, 30]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ROWS + "8,100,Total\n",
+        ROWS + "\n8,,GRAND TOTAL:\n",
+        "8,100,Summe\n" + ROWS,
+        ROWS + "Total,100\n",
+        ROWS.replace("4,40", "3.5,30,A total\n4,40") + "4.5,70,B total\n8,100,Total\n",
+    ],
+)
+def test_a_total_is_no_example(read, rows):
+    with pytest.warns(UserWarning, match="is a total of other rows"):
+        task = read("a,b,y\n" + rows)
+    assert (task.x.tolist(), task.classes) == (EXAMPLES, ("u", "v"))
+
+
+@pytest.mark.parametrize("last", ["2,25,Mean", "9,170,Total", "8,100,Yhteensä", "1.3,11,SD"])
+def test_a_row_that_may_be_a_summary_needs_a_choice(read, last):
+    text = f"a,b,y\n{ROWS}{last}\n"
+    with pytest.raises(ValueError, match=r"row 6 .*`summaries=True`"):
+        read(text)
+    assert read(text, summaries=True).x.tolist() == EXAMPLES
+    assert len(read(text, summaries=False).x) == 5
+
+
+@pytest.mark.parametrize("word", ["total", "average"])
+def test_a_class_may_have_a_summarys_name(read, word):
+    task = read("a,b,y\n" + ROWS.replace("v", word))
+    assert (task.x.tolist(), task.classes) == (EXAMPLES, (word, "u"))
+    assert len(read("a,b,y\n0,0,0\n0,1,0\n1,0,0\n1,1,1\n").x) == 4  # the last row is the sum
+
+
+def test_large_numbers_that_lie_close_are_never_blurred(read, tmp_path):
+    times = 1_700_000_000 + np.array([3, 10, 40, 41])
+    text = "time,y\n" + "".join(f"{time},{n}.5\n" for n, time in enumerate(times))
+    np.savez(tmp_path / "a.npz", time=times, y=times % 7)
+    with jax.enable_x64(False):
+        for blurred in (
+            lambda: read(text),
+            lambda: read(text, "time"),
+            lambda: dmft.data.read(tmp_path / "a.npz", "y"),
+        ):
+            with pytest.raises(ValueError, match=r"`offsets=\{'time': 1700000000\}`"):
+                blurred()
+        with pytest.raises(ValueError, match="Column 'time' of `x` runs from 1700000003"):
+            dmft.Task(pandas.DataFrame(dict(on=True, time=times)), np.ones(4))
+        task = read(text, test=text, offsets=dict(time=1_700_000_000))
+        assert task.x.tolist() == task.test.x.tolist() == [[3], [10], [40], [41]]
+        years = read("time,y\n1600000001,0.5\n1700000001,1\n")
+        np.testing.assert_allclose(years.x, [[1.6e9], [1.7e9]])
+    with jax.enable_x64(True):
+        assert read(text).x.ravel().tolist() == times.tolist()
+
+
+def with_first_column(name, values):
+    return f"{name},a,y\n" + "".join(f"{value},0.5,u\n" for value in values)
+
+
+@pytest.mark.parametrize("name", ["NO", "plasma NO", "NO (ppb)", "lipid"])
+@pytest.mark.parametrize("values", [(12, 31, 7), (12, 12, 7)])
+def test_a_measurement_is_no_identifier(read, name, values):
+    with warnings.catch_warnings(action="error"):
+        assert read(with_first_column(name, values)).x[:, 0].tolist() == [*values]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("NO", (1, 2, 3)), ("atomic no", (8, 1, 26)), ("index", (5, 9, 2)), ("site_id", (4, 4, 9))],
+)
+def test_a_column_that_may_be_an_identifier_needs_a_choice(read, name, values):
+    with pytest.raises(ValueError, match="may be an identifier or an input"):
+        read(with_first_column(name, values))
+    assert read(with_first_column(name, values), features=name).x[:, 0].tolist() == [*values]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "classes"),
+    [
+        ("y", (1, 0, 1, 1), (0, 1)),
+        ("Class", (3, 1, 2, 3.0), (1, 2, 3)),
+        ("true_label", (10, 9, 300, 4), (4, 9, 10, 300)),
+        ("y", (1, -1, 1, 1), None),
+        ("y", (120, 95, 130, 88), None),
+        ("label", (0.5, 1, 0.5, 1), None),
+    ],
+)
+def test_whole_numbers_that_are_labels_are_classes(read, name, values, classes):
+    text = f"a,{name}\n" + "".join(f"0.5,{value}\n" for value in values)
+    task = read(text, name)
+    assert task.classes == classes
+    assert [*values] == ([classes[n] for n in task.labels] if classes else task.y[:, 0].tolist())
+    assert read(text, name, classes=False).y[:, 0].tolist() == [*values]
+
+
+@pytest.mark.parametrize(("name", "values"), [("y", (0, 1, 2) * 2), ("label", (0, 1, -1))])
+def test_a_few_whole_numbers_that_may_be_either_need_a_choice(read, tmp_path, name, values):
+    np.savez(tmp_path / "a.npz", x=np.ones((len(values), 2)), **{name: values})
+    with pytest.raises(ValueError, match="`classes=False`"):
+        dmft.data.read(tmp_path / "a.npz", name)
+    with pytest.raises(ValueError, match=r"`classes=\[.*\]` if they are labels"):
+        read(f"a,{name}\n" + "".join(f"0.5,{value}\n" for value in values), name)
+
+
+def test_tasks_keep_the_names_of_their_columns_while_those_hold(read):
+    text = "Age,sex,Dose,y\n1,f,2,u\n3,m,6,v\n"
+    task = read(text, test="y,dose,sex,AGE\nu,8,m,5\nv,2,f,1\n", categories="sex")
+    names = (("Age", "Dose", "sex_f", "sex_m"), None)
+    first, shuffled = dmft.data.permuted(task)
+    for kept in (task, first, dmft.data.normalize(task, per_column=True), *dmft.data.split(task)):
+        assert (kept._columns, kept.test._columns, kept.classes) == (names, names, ("u", "v"))
+    assert shuffled._columns == shuffled.test._columns == (None, None)
+    assert read("1,2,u\n3,5,v\n", -1)._columns == (None, None)
+
+    later = read("dose,sex,age,y\n8,m,5,u\n2,f,1,v\n", categories="sex")
+    later = dmft.data.normalize(later, per_column=True, fit_to=task)
+    assert (later._columns, later.x.tolist()) == (names, [[3, 2, -1, 1], [-1, -1, 1, -1]])
+
+    both = read("a,p,q\n1,2,3\n", [1, 2], test="a,q,p\n1,5,4\n")
+    assert (both._columns, both.test.y.tolist()) == ((("a",), ("p", "q")), [[4, 5]])

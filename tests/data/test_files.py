@@ -43,10 +43,12 @@ def mirror(tmp_path, monkeypatch):
 
 
 def test_a_download_falls_back_to_a_mirror_and_is_kept(mirror):
-    np.testing.assert_allclose(dmft.data.load("mnist").x, IMAGES / 255)
+    np.testing.assert_allclose(dmft.data.load("mnist", subset=True).x, IMAGES / 255)
     for path in mirror.iterdir():
         path.unlink()
-    assert dmft.data.load("mnist").test.labels.tolist() == list(range(6))
+    assert dmft.data.load("mnist", subset=True).test.labels.tolist() == list(range(6))
+    with pytest.raises(ValueError, match=r"holds 6 training .* has 60,000 .*`subset=True`"):
+        dmft.data.load("mnist")
 
 
 def test_a_corrupt_download_is_dropped_and_the_error_says_what_to_put_where(mirror, tmp_path):
@@ -85,8 +87,9 @@ def test_cifar_from_its_archive(mirror, monkeypatch):
     whole = (mirror / "cifar-10-binary.tar.gz").read_bytes()
     monkeypatch.setattr(_sets, "CIFAR_MIRRORS", _sets.MNIST_MIRRORS)
     monkeypatch.setattr(_sets, "CIFAR_HASH", hashlib.sha256(whole).hexdigest())
-    with pytest.warns(UserWarning, match="subset"):
-        cifar = dmft.data.load("CIFAR-10")
+    with pytest.raises(ValueError, match="`subset=True`"):
+        dmft.data.load("CIFAR-10")
+    cifar = dmft.data.load("CIFAR-10", subset=True)
     assert cifar.labels.tolist() == [7] * 5
     np.testing.assert_allclose(cifar.test.x[0, [0, -1], -1] * 255, [[10, 20, 30], [10, 20, 255]])
 
@@ -96,9 +99,8 @@ def test_cifar_from_its_archive(mirror, monkeypatch):
 
 
 @pytest.mark.skipif(not (data_folder() / "cifar10").is_dir(), reason="CIFAR-10 is not on disk")
-@pytest.mark.filterwarnings("ignore:This is a subset")
 def test_real_cifar():
-    cifar = dmft.data.load("cifar10")
+    cifar = dmft.data.load("cifar10", subset=True)
     assert cifar.labels[:5].tolist() == [6, 9, 9, 4, 1]
     np.testing.assert_allclose(cifar.x[0, 0, 0] * 255, [59, 62, 63], rtol=1e-6)
 
@@ -106,5 +108,5 @@ def test_real_cifar():
 def test_fashion_mnist_has_its_own_folder(mirror, monkeypatch):
     monkeypatch.setattr(_sets, "FASHION_MIRRORS", _sets.MNIST_MIRRORS)
     monkeypatch.setattr(_sets, "FASHION_HASHES", _sets.MNIST_HASHES)
-    assert dmft.data.load("fashion-mnist").x.shape == IMAGES.shape
+    assert dmft.data.load("fashion-mnist", subset=True).x.shape == IMAGES.shape
     assert [path.name for path in data_folder().iterdir()] == ["fashion_mnist"]

@@ -75,3 +75,37 @@ def test_a_convolution_finds_the_channels():
     np.testing.assert_allclose(first.test_outputs, last.test_outputs, atol=1e-6)
     with pytest.raises(ValueError, match="one order of axes"):
         dmft.solve(dmft.MLP(), tasks, training)
+
+
+def folders(root, *names):
+    for name in names:
+        save(root / name / "1.png", np.uint8([[len(name)]]))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("train", "test"), [("training", "testing"), ("seg_train", "seg_test"), ("Train", "holdout")]
+)
+def test_held_out_images_under_other_names(tmp_path, train, test):
+    task = dmft.data.read_images(folders(tmp_path, f"{train}/a", f"{train}/b", f"{test}/b"))
+    assert (task.classes, task.test.labels.tolist()) == (("a", "b"), [1])
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("train/a extra/a", "extra holds images that would not be read"),
+        ("train/a test/a val/a valid/a", "valid holds images that would not be read"),
+        ("train/a test/a test/b", "is in no class of training"),
+        ("train/a test/A", "is in no class of training"),
+        ("a b test/a", "test seems held out"),
+        ("train test", "test seems held out"),
+    ],
+)
+def test_held_out_images_are_never_dropped_or_trained_on(tmp_path, names, message):
+    with pytest.raises(ValueError, match=message):
+        dmft.data.read_images(folders(tmp_path, *names.split()))
+
+
+def test_a_train_may_be_a_vehicle(tmp_path):
+    assert dmft.data.read_images(folders(tmp_path, "bus", "train")).classes == ("bus", "train")

@@ -3,13 +3,14 @@
 import gzip
 
 import numpy as np
+import pandas
 import pytest
 from cases import tiny_imagenet
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
 
 import dmft
+from dmft.app._build import Builder
+from dmft.app._study import read_study
 
 CLEAN = "größe,mass,label\n1.5,-2,chat\n0.25,1e3,bär\n1234.5,0,chat\n"
 X = [[1.5, -2], [0.25, 1000], [1234.5, 0]]
@@ -32,13 +33,14 @@ SAVED = {
     "spaces after commas": CLEAN.replace(",", ", ").encode(),
     "numpy's savetxt": ("# " + CLEAN.replace(",", " ")).encode(),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "windows": CLEAN.replace("\n", "\r\n").encode(),
     "old mac": CLEAN.replace("\n", "\r").encode(),
-    "excel's unicode": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
     "excel's hint": ("sep=;\n" + EUROPEAN).encode(),
     "title": ('Trial 3, "label noise; 2026\n\n' + CLEAN).encode(),
     "padded title": ("Results by label,,\n,,\n" + CLEAN).encode(),
+    "quoted title": ('"Best" run\n' + CLEAN).encode(),
+    "wrapped heading": CLEAN.replace("mass", '"mass\n(kg)"').encode(),
+    "joined files": CLEAN.replace("bär\n", "bär\ngröße,mass,label\n").encode(),
     "pandas' index": indexed("").encode(),
     "pandas' index twice": indexed("Unnamed: 0").encode(),
     "empty rows": CLEAN.replace("\n", "\n\n,,\n").encode(),
@@ -87,6 +89,10 @@ def test_a_named_index_is_left_out_with_a_warning(file):
         ('a,y\n"1,234",2\n7,3\n', "row 2, column 'a' holds '1,234', which may have"),
         ("a;y\n1.234;2\n7;3\n", "row 2, column 'a' holds '1.234', which may have"),
         ('a,y\n1,"cat\n2,dog\n', "broken quotes"),
+        ('a,y\n1,cat\n2,"cat\n3,dog\n4,dog"\n5,cat\n', "row 3 has broken quotes.*down to 5"),
+        ('a,y\n1,cat\n2,"cat\n3,"dog\n', "row 3 has broken quotes"),
+        ('id,a,y\n"p,1,cat\nq",2,dog\n', "row 2 has broken quotes"),
+        ('a,y\n1,cat\n2,cat"\n', "row 3, the target column has 'cat\"'"),
         ("a,y,y\n1,2,3\n", "2 columns named 'y'"),
         ("a,yy\n1,2\n", "Did you mean 'yy'"),
         ("a,y\n", "no rows"),
@@ -137,17 +143,66 @@ def test_numpy_files(tmp_path):
             dmft.data.read(tmp_path / "cut.npz", target="y")
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
-@given(way=st.sampled_from(sorted(SAVED)), place=st.integers(0, 99), junk=st.binary(max_size=4))
-def test_a_damaged_table_is_read_or_refused_but_never_a_crash(tmp_path_factory, way, place, junk):
-    path = tmp_path_factory.getbasetemp() / "damaged.csv"
-    path.write_bytes(SAVED[way][:place] + junk + SAVED[way][place + 2 :])
-    try:
-        task = dmft.data.read(path, target="label")
-    except ValueError as error:
-        assert "damaged.csv" in str(error)
-    else:
-        assert np.isfinite(task.x).all()
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "shift_jis", "utf-16", "utf-16-le"])
+def test_text_is_utf_8_or_in_the_encoding_given(file, encoding):
+    classes = ("bär", "öl") if encoding == "cp1252" else ("да", "нет")
+    path = file("a,y\n1,{1}\n2,{0}\n".format(*classes).encode(encoding))
+    with pytest.raises(ValueError, match=r"table\.csv is not text in utf-8.*`encoding="):
+        dmft.data.read(path, "y")
+    task = dmft.data.read(path, "y", encoding=encoding)
+    assert (task.classes, task.labels.tolist()) == (classes, [1, 0])
+
+
+def test_a_note_may_run_over_lines(file):
+    text = 'a,note,y\n1,"wet, cold\nand dark",0.5\n2,dry,{}\n'
+    assert dmft.data.read(file(text.format(2)), "y", features="a").y.tolist() == [[0.5], [2]]
+    with pytest.raises(ValueError, match="row 4, column 'y'"):
+        dmft.data.read(file(text.format("2x")), "y", features="a")
+
+
+FRAME = pandas.DataFrame(
+    dict(day=[1, 2, 1], a=[1.234, 1e-7, 2], sick=[True, False, True], y=["b", "a", "b"])
+)
+WRITERS = {
+    "index.xlsx": lambda path: FRAME.to_excel(path),
+    "inset.xlsx": lambda path: FRAME.to_excel(path, index=False, startrow=2, startcol=1),
+    "plain.parquet": lambda path: FRAME.to_parquet(path),
+    "index.parquet": lambda path: FRAME.set_index("day").to_parquet(path),
+    "shuffled.parquet": lambda path: FRAME.set_axis([7, 0, 3]).to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_typed_tables(tmp_path, file, name):
+    pytest.importorskip("openpyxl" if name.endswith("xlsx") else "pyarrow")
+    WRITERS[name](tmp_path / name)
+    # Beside this file 1.234 would be a thousand, were it text.
+    test = file("y;sick;a;day\na;0;1.000,5;1\nb;1;3;2\n")
+    one, two = dmft.data.read(tmp_path / name, "y", task="day", test=test)
+    np.testing.assert_array_equal(one.x, np.array([[1.234, 1], [2, 1]], one.x.dtype))
+    np.testing.assert_array_equal(two.x, np.array([[1e-7, 0]], two.x.dtype))
+    assert (one.labels.tolist(), one.test.x.tolist()) == ([1, 1], [[1000.5, 0]])
+
+
+def test_a_workbooks_sheets_gaps_and_numbers_typed_as_text(tmp_path):
+    pytest.importorskip("openpyxl")
+    path = tmp_path / "book.xlsx"
+    with pandas.ExcelWriter(path) as book:
+        for sheet, a in dict(gap=[1, None], text=[1.234, "2,5"]).items():
+            pandas.DataFrame(dict(a=a, y=["u", "v"])).to_excel(book, sheet_name=sheet, index=False)
+    for sheet, message in ((None, "`sheet=`"), ("gap", "row 3, column 'a'"), ("text", "decimal=")):
+        with pytest.raises(ValueError, match=message):
+            dmft.data.read(path, "y", sheet=sheet)
+    task = dmft.data.read(path, "y", sheet="text", decimal=",")
+    np.testing.assert_allclose(task.x, [[1.234], [2.5]])
+
+
+def test_a_study_passes_on_the_arguments(file, tmp_path):
+    file("time,y\n1700000001,ä\n1700000002,ö\n".encode("cp1252"))
+    keys = 'path = "table.csv"\ntarget = "y"\nencoding = "cp1252"\noffsets = {time = 1700000000}'
+    study = read_study(file(f"[data]\n{keys}\n[training]\nlearning_rate = 1\nsteps = 1", "s.toml"))
+    (task,) = Builder(tmp_path, set())(study.settings).tasks
+    assert (task.x.tolist(), task.classes) == ([[1], [2]], ("ä", "ö"))
 
 
 def test_a_folder_of_images(tmp_path):
