@@ -1,4 +1,4 @@
-"""A two-layer tanh network in μP, trained by a plain loop, to check the engine's against."""
+"""Networks that plain loops train, to check the engine's against: one in μP, and a script's."""
 
 import jax
 import jax.numpy as jnp
@@ -57,3 +57,35 @@ def assert_trains_alike(training, optimizer, term=None, *, reset=False):
     np.testing.assert_allclose(solution.outputs[1:], [outputs(w, x) for w in ends], atol=2e-4)
     for name, array in dmft.raw_weights(solution).items():
         np.testing.assert_allclose(array, w[name], atol=1e-3)
+
+
+SCRIPTED = dmft.StandardMLP(width=8, activation="tanh")
+OWN_WIDTH = dmft.FiniteWidth(width=8, replicas=1)
+KEEP = dmft.Record(per_phase=1, checkpoint=True)
+
+
+def logits(w, x):
+    return jnp.tanh(x @ w["weight_1"] + w["bias_1"]) @ w["readout"] + w["output_bias"]
+
+
+def head_of(task):
+    return np.array(task.outputs or range(task.y.shape[1]))
+
+
+def cross_entropy(w, task):
+    head = head_of(task)
+    return -jnp.mean(jnp.sum(task.y[:, head] * jax.nn.log_softmax(logits(w, task.x)[:, head]), 1))
+
+
+def assert_equals_script(tasks, training, step, solution=None):
+    """`step(w, task, ends)` gives a script's next weights, given those that ended earlier tasks."""
+    solution = solution or dmft.solve(SCRIPTED, tasks, training, OWN_WIDTH, record=KEEP)
+    w, ends = dmft.raw_weights(solution, trained=False), []
+    for task in tasks:
+        compiled = jax.jit(lambda w, task=task: step(w, task, ends))
+        for _ in range(STEPS):
+            w = compiled(w)
+        ends.append(w)
+    for name, array in dmft.raw_weights(solution).items():
+        np.testing.assert_allclose(array, w[name], rtol=1e-5, atol=2e-5)
+    return solution

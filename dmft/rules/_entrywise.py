@@ -10,22 +10,25 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 
 from ..problem._arrays import root
 
 _ENTRYWISE = frozenset(
     "abs add add_any and atan2 cbrt ceil clamp conj convert_element_type copy div eq erf exp "  # noqa: SIM905
-    "expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or "
+    "expm1 floor ge gt integer_pow le log log1p logistic lt max min mul ne neg not or "
     "pow real reduce_precision round rsqrt select_n sharding_constraint sign sqrt square "
     "stop_gradient sub tanh xor".split()
 )
 _JUMPS = frozenset(("sign", "floor", "ceil", "round"))
 _CALLS = frozenset(("jit", "pjit", "closed_call", "custom_jvp_call"))
-_FLAGS = frozenset(("reduce_and", "reduce_or"))  # such as whether all entries are finite
+# Checks, such as whether all entries are finite, mean the same at every width.
+_FLAGS = frozenset(("is_finite", "reduce_and", "reduce_or"))
 
 
 class Value(NamedTuple):
@@ -89,7 +92,8 @@ class Interpreter:
         sums = [value.weighted is not None for value in tracked]
         if name in _ENTRYWISE and len(owners) <= 1 and not any(sums):
             return [Value(result, owners)]
-        if name == "reduce_sum" and len(owners) == 1 and not jnp.ndim(result) and not any(sums):
+        is_total = name == "reduce_sum" and not jnp.ndim(result) and eqx.is_inexact_array(result)
+        if is_total and len(owners) == 1 and not any(sums):
             return [Value(result, owners, self.measures[min(owners)] * result)]
         if name in ("add", "convert_element_type") and all(sums):
             weighted = function(*(v.array if v.weighted is None else v.weighted for v in inputs))
@@ -131,8 +135,5 @@ def _without_derivative(function: Callable[[Array], Array]) -> Callable[[Array],
 def reads(function: Callable[..., PyTree], argument: PyTree) -> bool:
     """Whether the result of `function(argument)` may depend on the argument's values."""
     jaxpr = jax.make_jaxpr(function)(argument).jaxpr
-    reached = {*map(id, jaxpr.invars)}
-    for equation in jaxpr.eqns:
-        if reached.intersection(map(id, equation.invars)):
-            reached.update(map(id, equation.outvars))
-    return bool(reached.intersection(map(id, jaxpr.outvars)))
+    _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return any(is_read)

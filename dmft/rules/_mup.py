@@ -15,7 +15,7 @@ from ..problem._units import Arrays, UnitCoordinates
 from ._base import UpdateRule
 from ._closures import transformations, with_open_closures
 from ._entrywise import Interpreter, Value, reads
-from ._optax import naming_the_optimizer
+from ._optax import naming_the_optimizer, optax_init, optax_update
 
 
 class MuP(UpdateRule):
@@ -37,7 +37,9 @@ class MuP(UpdateRule):
 
     optimizer: optax.GradientTransformation
 
-    def __init__(self, optimizer: optax.GradientTransformation):
+    def __init__(self, optimizer: optax.GradientTransformation | optax.MultiSteps):
+        if isinstance(optimizer, optax.MultiSteps):
+            optimizer = optimizer.gradient_transformation()
         if not isinstance(optimizer, optax.GradientTransformation):
             raise TypeError(
                 f"MuP takes an optax optimiser, such as `optax.adam(0.02)`, not {optimizer!r}"
@@ -45,7 +47,7 @@ class MuP(UpdateRule):
         self.optimizer = with_open_closures(optimizer)
 
     def init(self, parameters: Arrays) -> optax.OptState:
-        return jax.tree.map(jnp.asarray, self.optimizer.init(parameters))
+        return optax_init(self.optimizer, parameters)
 
     def update(
         self, state: optax.OptState, gradient: Arrays, parameters: Arrays, info: StepInfo
@@ -55,8 +57,7 @@ class MuP(UpdateRule):
     def _update(
         self, gradient: Arrays, state: optax.OptState, weights: Arrays, loss: Scalar | None
     ) -> tuple[Arrays, optax.OptState]:
-        update = optax.with_extra_args_support(self.optimizer).update
-        return update(gradient, state, weights, value=loss)
+        return optax_update(self.optimizer, gradient, state, weights, value=loss)
 
     def _described(self) -> dict[str, Any]:
         return dict(kind="MuP", optimizer=transformations(self.optimizer.update))
@@ -114,10 +115,16 @@ class MuPInUnits(UpdateRule):
     def _on_mixing(self, primitive: str) -> None:
         if self.is_limit:
             parts = dict.fromkeys(part["kind"] for part in self.mup._described()["optimizer"])
+            if primitive in ("reshape", "concatenate") and "flatten" in parts:
+                raise ValueError(
+                    "`optax.flatten` joins all arrays into one, and the limit must tell them "
+                    "apart: pass the optimiser that it wraps"
+                )
             raise ValueError(
                 f"The optimiser ({', '.join(parts)}) mixes the entries of an array, as LAMB, LARS, "
                 "Adafactor, NovoGrad and Muon do, so it has no infinite-width limit here. Use one "
-                "that acts on each entry, with at most a global norm; or solve with FiniteWidth."
+                "that acts on each entry, with at most a norm over all the arrays; or solve with "
+                "FiniteWidth."
             )
 
 

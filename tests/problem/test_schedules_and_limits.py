@@ -41,12 +41,15 @@ def test_a_schedule_does_not_wrap_around_and_keeps_its_gradient():
     assert jax.grad(lambda peak: rates(lambda t: peak if t < 3 else 0.0).sum())(0.5) == 3
 
 
+NEEDS_A_KEY = optax.GradientTransformation(lambda w: (), lambda g, state, w, *, key: (g, state))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (dict(learning_rate=lambda t: [1, 2][t]), "must give a rate for steps 0 to 3"),
         (dict(optimizer=optax.sgd(lambda t: 1 if t < 2 else 0.1)), "cannot use `if`"),
-        (dict(optimizer=optax.lookahead(optax.sgd(0.1), 2, 0.5)), "needs more than a gradient"),
+        (dict(optimizer=NEEDS_A_KEY), "'key'.*It is given a gradient"),
         (dict(learning_rate=1, loss=lambda f, y: f[0] if f[0] > 0 else y[0]), "`loss` is traced"),
     ],
 )

@@ -1,5 +1,7 @@
 """optax's optimisers under μP."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +34,95 @@ def under_mup(optimizer, steps=10, **more):
 def test_each_optimiser_acts_as_in_a_plain_loop_and_is_reset():
     training = under_mup(MIXED, plain.STEPS, reset_optimizer=True)
     plain.assert_trains_alike(training, MIXED, reset=True)
+
+
+ADAM = optax.adam(0.05, eps=1e-3)
+PLATEAU = optax.contrib.reduce_on_plateau(factor=0.5, patience=1, rtol=0.1, cooldown=1)
+CLIPPED = optax.chain(optax.clip_by_global_norm(0.3), ADAM)
+TOO_LARGE = functools.partial(optax.skip_large_updates, max_squared_norm=2.0)
+WRAPPERS = dict(
+    accumulated_plateau=optax.MultiSteps(optax.chain(CLIPPED, PLATEAU), 2),
+    lookahead=optax.lookahead(optax.adamw(0.05, eps=1e-3, weight_decay=0.1), 4, 0.5),
+    skipping=optax.chain(
+        optax.MultiSteps(optax.identity(), 2, should_skip_update_fn=optax.skip_not_finite),
+        optax.MultiSteps(ADAM, lambda step: 1 + step % 2, should_skip_update_fn=TOO_LARGE),
+    ),
+    others=optax.chain(
+        optax.apply_every(2),
+        optax.apply_if_finite(CLIPPED, 2),
+        optax.ema(0.5),
+        optax.inject_hyperparams(optax.scale)(optax.linear_schedule(1, 0.5, 9)),
+    ),
+    sam=optax.contrib.sam(ADAM, optax.chain(optax.contrib.normalize(), optax.sgd(0.05))),
+)
+QUICK = ("accumulated_plateau", "lookahead")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[slow] * (n not in QUICK)) for n in WRAPPERS]
+)
+def test_optaxs_wrappers_act_as_in_a_script(name):
+    optimizer, looks_ahead = WRAPPERS[name], name == "lookahead"
+    training = dmft.GradientDescent(optimizer=optimizer, steps=plain.STEPS)
+    solution = dmft.solve(plain.SCRIPTED, plain.TASKS, training, plain.OWN_WIDTH, record=plain.KEEP)
+
+    @jax.jit
+    def step(w, state, x, y):
+        loss = jax.value_and_grad(lambda w: plain.squared(plain.logits(w, x), y))
+        value, gradient = loss(w.fast if looks_ahead else w)
+        extras = dict(value=value) if "plateau" in name else {}
+        update, state = optimizer.update(gradient, state, w, **extras)
+        return optax.apply_updates(w, update), state
+
+    w = dmft.raw_weights(solution, trained=False)
+    w = optax.LookaheadParams.init_synced(w) if looks_ahead else w
+    state = optimizer.init(w)
+    for task in plain.TASKS:
+        for _ in range(plain.STEPS):
+            w, state = step(w, state, task.x, task.y)
+    assert "plateau" not in name or optax.tree.get(state, "scale") < 1
+    for key, array in dmft.raw_weights(solution).items():
+        np.testing.assert_allclose(array, (w.fast if looks_ahead else w)[key], atol=2e-5)
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_the_limit_takes_optaxs_wrappers(name):
+    training = under_mup(WRAPPERS[name])
+    jax.eval_shape(lambda: dmft.solve(dmft.MLP(), random_tasks(), training, SMALL).outputs)
+
+
+@slow
+def test_accumulating_a_full_batch_halves_the_steps_even_at_richness_zero():
+    found, expected = (
+        dmft.solve(dmft.MLP(richness=0), random_tasks(), training, SMALL, record=ENDS).outputs
+        for training in (under_mup(optax.MultiSteps(CLIPPED, 2), 10), under_mup(CLIPPED, 5))
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("name", QUICK)
+def test_a_bare_wrapper_on_raw_weights(name):
+    """On a full batch, each of these is a simpler optimiser."""
+    wrapped, steps = dict(
+        accumulated_plateau=(optax.MultiSteps(optax.chain(ADAM, PLATEAU), 2), 8),
+        lookahead=(optax.lookahead(optax.chain(ADAM, optax.scale(4.0)), 1, 0.25), 4),
+    )[name]
+    simple = optax.chain(ADAM, PLATEAU) if "plateau" in name else ADAM
+    found, expected = (
+        dmft.solve(dmft.MLP(), random_tasks(), training, plain.REAL, record=ENDS).outputs
+        for training in (
+            dmft.GradientDescent(optimizer=wrapped, steps=steps),
+            dmft.GradientDescent(optimizer=simple, steps=4),
+        )
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_settings_inside_multisteps_are_leaves_and_need_no_new_compilation():
+    one, other = (dmft.MuP(optax.MultiSteps(optax.scale(jnp.array(r)), 2)) for r in (-0.5, -0.25))
+    assert jax.tree.structure(one) == jax.tree.structure(other)
+    assert {float(x) for x in jax.tree.leaves(other) if isinstance(x, jax.Array)} == {-0.25}
 
 
 @slow
@@ -110,6 +201,9 @@ def test_the_gradient_in_a_schedule_is_finite_where_adams_second_moment_is_0():
         (optax.adam(0.02), SMALL, r"dmft\.MuP\(optax"),
         (dmft.MuP(optax.lamb(0.02)), SMALL, "scale_by_trust_ratio.* mixes the entries"),
         (dmft.MuP(optax.adafactor(0.02)), SMALL, "scale_by_factored_rms.* mixes the entries"),
+        (dmft.MuP(optax.novograd(0.02)), SMALL, "scale_by_novograd.* mixes the entries"),
+        (dmft.MuP(optax.flatten(optax.adam(0.02))), SMALL, "`optax.flatten` joins"),
+        (dmft.MuP(optax.lbfgs()), SMALL, "value_fn.*line search"),
         (dmft.MuP(optax.adam(0.02)), dmft.Exact(), "Exact holds no weights"),
     ],
 )
