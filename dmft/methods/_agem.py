@@ -17,6 +17,8 @@ class AGEM(Method):
     """Averaged gradient episodic memory (Chaudhry et al. 2019): take out of the gradient any part
     that would raise the mean loss on the kept examples. The optimiser sees what is left.
 
+    Weight decay and the pull are added afterwards, and frozen layers take no part.
+
     Args:
         buffer: as for `DER`. By default all earlier examples are kept.
     """
@@ -29,7 +31,11 @@ class AGEM(Method):
 
     def gradient(self, state: None, gradient: Arrays, parameters: Arrays, info: StepInfo) -> Arrays:
         network, batch = info.network, info.network.batch
-        old = network.gradient(lambda outputs, _: jnp.sum(batch.kept * batch.losses(outputs)))
+        own = network._own_gradient(lambda outputs, _: jnp.sum(batch.kept * batch.losses(outputs)))
+        if (rates := info.hyperparameters.layer_rates) is not None:
+            # A frozen layer cannot make up for what the others do to the old loss.
+            own = own.by_layer(jnp.where(rates > 0, 1.0, 0.0))
+        old = network._units.to_unit(own)
         overlap = network.inner(gradient, old)
         # The derivative of `jnp.minimum` tests equality, which XLA's recomputing can break.
         conflict = jnp.where(overlap >= 0, 0, overlap)

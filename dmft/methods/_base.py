@@ -62,7 +62,7 @@ class Method(eqx.Module):
     def gradient(
         self, state: PyTree, gradient: PyTree, parameters: PyTree, info: StepInfo
     ) -> PyTree:
-        """Return the gradient that the update rule is to see."""
+        """Return the gradient for the update rule. Weight decay and the pull join it afterwards."""
         return gradient
 
     def update(
@@ -88,8 +88,8 @@ class Method(eqx.Module):
     def _resumed(self, fresh: PyTree, stored: PyTree, problem: Problem) -> PyTree:
         return stored
 
-    def _stored_shapes(self, fresh: PyTree, problem: Problem) -> PyTree:
-        """Return arrays of the shapes that `_resumed` expects."""
+    def _stored_shapes(self, fresh: PyTree, problem: Problem, stored: dict[str, Array]) -> PyTree:
+        """Return arrays of the shapes that `_resumed` expects, given the checkpoint's by path."""
         return self._stored(fresh, problem)
 
     def _strengths(self) -> dict[str, Array]:

@@ -28,8 +28,9 @@ class Stored(NamedTuple):
 class DER(Method):
     """Dark experience replay (Buzzega et al. 2020): replay kept examples' outputs and labels.
 
-    The terms are α × the mean of ½‖f − f⋆‖² on an example's head, where f⋆ is stored as its task
-    ends, and β × the mean loss. With α = 0 this is plain rehearsal.
+    The terms are α × the mean of (f − f⋆)², over kept examples and the outputs of each one's head,
+    and β × the mean loss. f⋆ is stored as an example's task ends. With α = 0 this is plain
+    rehearsal.
 
     Args:
         buffer: how many examples are kept in all, or None for every one. Earlier tasks share it
@@ -52,7 +53,8 @@ class DER(Method):
     def loss(self, state: Stored, batch: Batch, outputs: Outputs, info: StepInfo) -> Scalar:
         assert batch.kept is not None
         compared = batch.heads & state.known[batch.indices, None]
-        drift = jnp.sum(compared * (outputs - state.outputs[batch.indices]) ** 2, axis=1) / 2
+        squares = compared * (outputs - state.outputs[batch.indices]) ** 2
+        drift = squares.sum(axis=1) / batch.heads.sum(axis=1)
         terms = now(self.alpha, info) * drift + now(self.beta, info) * batch.losses(outputs)
         return jnp.sum(batch.kept * terms)
 
@@ -71,7 +73,7 @@ class DER(Method):
         rows = problem.final_buffer[0]
         return Stored(state.outputs[rows], state.known[rows])
 
-    def _stored_shapes(self, fresh: Stored, problem: Problem) -> Stored:
+    def _stored_shapes(self, fresh: Stored, problem: Problem, stored: dict[str, Array]) -> Stored:
         return jax.tree.map(lambda table: table[: problem.inherited], fresh)
 
     def _resumed(self, fresh: Stored, stored: Stored, problem: Problem) -> Stored:

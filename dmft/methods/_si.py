@@ -17,7 +17,7 @@ class SI(ImportancePenalty):
     """Synaptic intelligence (Zenke et al. 2017): the penalty λ Ω (û − û*)².
 
     Each phase adds to Ω what a weight's steps took off the task's loss, over the square of its
-    whole move plus `damping`.
+    whole move plus `damping`. As in the paper, Ω may be negative; its authors' code clips it at 0.
 
     Args:
         strength: λ, one value or one per phase.

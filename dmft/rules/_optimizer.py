@@ -201,16 +201,17 @@ def optimizer_of(
         else:
             rule = RawOptax(chosen, initial(), richness)
     methods: list[Method] = []
-    if given.weight_decay is not None:
-        start = initial() if holds_initial and initial is not None else None
-        methods.append(WeightDecay(optax.tree.scale(divide(jnp.ones(()), richness), start)))
-    if given.pull is not None:
-        methods.append(Pull())
     if given.layer_rates is not None:
         methods.append(LayerRates())
     for method in problem.methods:
         assert units is not None
         methods.append(MethodInUnits(method, units, problem))
+    # As in a script, these two belong to the optimiser's step: no method sees them in its gradient.
+    if given.weight_decay is not None:
+        start = initial() if holds_initial and initial is not None else None
+        methods.append(WeightDecay(optax.tree.scale(divide(jnp.ones(()), richness), start)))
+    if given.pull is not None:
+        methods.append(Pull())
     if given.stop_loss is not None:
         methods.append(EarlyStopping(problem.num_phases))
     return Optimizer(rule, tuple(methods))

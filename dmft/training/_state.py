@@ -56,7 +56,7 @@ def restored(kept: OptState, optimizer: Optimizer, parameters: PyTree) -> OptSta
         if arrays is None:
             return own
         what = f"Going on needs a {type(method).__name__}"
-        stored = _filled(method._stored_shapes(own, problem), arrays, what)
+        stored = _filled(method._stored_shapes(own, problem, arrays), arrays, what)
         return method._resumed(own, stored, problem)
 
     methods = tuple(

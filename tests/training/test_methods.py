@@ -1,6 +1,7 @@
 """The continual-learning methods. Those with outside answers are in test_reference.py too."""
 
 import dataclasses
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,8 @@ def test_der_and_the_kernel_anchor_equal_a_plain_loop():
         old = plain.TASKS[: len(ends)]
         x, y = (jnp.concatenate([getattr(task, part) for task in old]) for part in "xy")
         stored = jnp.concatenate([outputs(end, t.x) for end, t in zip(ends, old, strict=True)])
-        replay = 0.7 * plain.squared(outputs(w, x), stored) + 0.3 * plain.squared(outputs(w, x), y)
+        drift = jnp.mean((outputs(w, x) - stored) ** 2)
+        replay = 0.7 * drift + 0.3 * plain.squared(outputs(w, x), y)
         return replay + 20 / 2 * jnp.mean((kernel(w, x) - kernel(ends[-1], x)) ** 2)
 
     plain.assert_trains_alike(using(REPLAYING), optax.sgd(0.3), term)
@@ -85,6 +87,146 @@ def test_online_ewc_with_heads_equals_a_plain_loop_in_raw_weights(fisher):
         anchor = w
     for name, array in dmft.raw_weights(solution).items():
         np.testing.assert_allclose(array, w[name], atol=1e-5)
+
+
+def descend(w, gradient):
+    return optax.tree.add_scale(w, -0.3, gradient)
+
+
+def classes_of(groups, heads):
+    rng = np.random.default_rng(0)
+    return [
+        dmft.Task(rng.normal(size=(6, 5)), labels=np.resize(group, 6), classes=7, outputs=head)
+        for group, head in zip(groups, heads, strict=True)
+    ]
+
+
+def distilling(softmaxes):
+    """`softmaxes` lists, for each task, the outputs of each of its terms."""
+
+    def step(w, task, ends):
+        def loss(w):
+            total = plain.cross_entropy(w, task)
+            for own in map(np.array, softmaxes[len(ends)]):
+                old, new = (plain.logits(v, task.x)[:, own] / 2 for v in (ends[-1], w))
+                total += 3 * optax.softmax_cross_entropy(new, jax.nn.softmax(old)).mean()
+            return total
+
+        return descend(w, jax.grad(loss)(w))
+
+    return step
+
+
+GROUPS = (0, 1), (2, 3), (4, 5, 6)
+DISTILLED = using(LwF(3.0), loss="cross_entropy")
+AS_ONE, APART = [[], [(0, 1)], [(0, 1, 2, 3)]], [[], [(0, 1)], [(0, 1), (2, 3)]]
+
+
+@pytest.mark.parametrize(
+    ("groups", "heads", "softmaxes"),
+    [
+        (GROUPS, [None] * 3, AS_ONE),
+        (GROUPS, GROUPS, APART),
+        pytest.param(GROUPS, [range(2), range(4), None], AS_ONE, marks=slow),
+        pytest.param(
+            [(0, 1), (1, 2), (3, 4)],
+            [(0, 1, 6), (2, 1), (3, 4)],
+            [[], [(0, 1)], [(0, 1), (1, 2)]],
+            marks=slow,
+        ),
+    ],
+    ids=["one head", "a head each", "a growing head", "heads that overlap"],
+)
+def test_lwf_distils_the_seen_classes_of_each_old_head(groups, heads, softmaxes):
+    plain.assert_equals_script(classes_of(groups, heads), DISTILLED, distilling(softmaxes))
+
+
+@slow
+@pytest.mark.parametrize(("heads", "softmaxes"), [([None] * 3, AS_ONE), (GROUPS, APART)])
+def test_lwf_remembers_heads_and_classes_whose_tasks_are_gone(heads, softmaxes, tmp_path):
+    tasks, start = classes_of(GROUPS, heads), None
+    for task in tasks:
+        problem = plain.SCRIPTED, task, DISTILLED, plain.OWN_WIDTH
+        dmft.solve(*problem, record=plain.KEEP, start=start).save(tmp_path / "so_far.nc")
+        start = dmft.Solution.load(tmp_path / "so_far.nc")
+    plain.assert_equals_script(tasks, None, distilling(softmaxes), start)
+
+
+@slow
+def test_lwf_goes_on_from_a_file_that_holds_no_heads():
+    """The file has the first two of these tasks."""
+    tasks = classes_of(GROUPS, GROUPS)
+    start = dmft.Solution.load(pathlib.Path(__file__).parents[1] / "stored/lwf_without_heads.nc")
+    last = dataclasses.replace(DISTILLED, phases=[2])
+    with pytest.warns(UserWarning, match="without LwF's heads"):
+        solution = dmft.solve(plain.SCRIPTED, tasks, last, start=start, record=plain.KEEP)
+    plain.assert_equals_script(tasks, None, distilling(APART), solution)
+
+
+@slow
+@pytest.mark.parametrize("scale", [1, 2], ids=["labels", "other targets"])
+def test_lwf_under_the_squared_loss_leaves_only_unseen_classes_free(scale):
+    tasks = [dmft.Task(t.x, scale * t.y) for t in classes_of(GROUPS, [None] * 3)]
+
+    def step(w, task, ends):
+        def loss(w):
+            f, held = plain.logits(w, task.x), 2 * len(ends) if scale == 1 else 7
+            old = plain.logits(ends[-1], task.x) if ends else f
+            return plain.squared(f, task.y) + 0.5 * plain.squared(f[:, :held], old[:, :held])
+
+        return descend(w, jax.grad(loss)(w))
+
+    plain.assert_equals_script(tasks, using(LwF(0.5)), step)
+
+
+@slow
+def test_ders_alpha_weighs_a_mean_over_each_heads_outputs():
+    tasks = classes_of(GROUPS[::-1], GROUPS[::-1])
+
+    def step(w, task, ends):
+        def loss(w):
+            drifts = [
+                jnp.mean((plain.logits(w, t.x) - plain.logits(end, t.x))[:, plain.head_of(t)] ** 2)
+                for t, end in zip(tasks, ends, strict=False)
+            ]
+            return plain.cross_entropy(w, task) + 2 * sum(drifts) / max(len(ends), 1)
+
+        return descend(w, jax.grad(loss)(w))
+
+    plain.assert_equals_script(tasks, using(DER(None, 2.0, 0.0), loss="cross_entropy"), step)
+
+
+@pytest.mark.parametrize("first_rate", [0.0, pytest.param(0.5, marks=slow)])
+def test_agem_projects_no_decay_no_pull_and_no_frozen_layer(first_rate):
+    tasks = classes_of(GROUPS, [None] * 3)
+    rates = dict(weight_1=first_rate, bias_1=first_rate, readout=1, output_bias=1)
+
+    def step(w, task, ends):
+        g = jax.grad(plain.cross_entropy)(w, task)
+        if ends:
+            old = jax.grad(lambda w: sum(plain.cross_entropy(w, t) for t in tasks[: len(ends)]))(w)
+            old = {name: old[name] * (rates[name] > 0) for name in w}
+            along = jnp.minimum(optax.tree.vdot(g, old), 0) / optax.tree.vdot(old, old)
+            g = {n: g[n] - along * old[n] + 0.4 * (w[n] - ends[-1][n]) for n in w}
+        return descend(w, {n: rates[n] * (g[n] + 0.2 * w[n]) for n in w})
+
+    terms = dict(weight_decay=0.2, pull=0.4, layer_rates=[first_rate, 1])
+    plain.assert_equals_script(tasks, using(AGEM(), loss="cross_entropy", **terms), step)
+
+
+@slow
+def test_a_penalty_overshoots_exactly_as_in_a_script():
+    """The output bias has a Fisher information of 1, so each step multiplies its offset by −1.4."""
+    tasks = plain.TASKS[:2]
+
+    def step(w, task, ends):
+        g = jax.grad(lambda w: plain.squared(plain.logits(w, task.x), task.y))(w)
+        for end in ends:
+            slopes = jax.jacrev(plain.logits)(end, tasks[0].x)
+            g = {n: g[n] + 8 * (slopes[n] ** 2).sum(1).mean(0) * (w[n] - end[n]) for n in w}
+        return descend(w, g)
+
+    plain.assert_equals_script(tasks, using(EWC(8.0)), step)
 
 
 def every_method(strength):
