@@ -59,7 +59,8 @@ def _text(path: pathlib.Path, data: bytes, encoding: str) -> str:
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"{path} is not text in {encoding} ({error}). {advice}.") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not text in {encoding}: it holds a NUL character. {advice}.")
+        row = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path} is not text in {encoding}: row {row} holds a NUL. {advice}.")
     return text.replace("\ufeff", "").rstrip("\x1a")
 
 

@@ -214,6 +214,11 @@ def _one_spelling(columns: list[tuple[Examples, list[str]]], what: str) -> None:
     for file, words in columns:
         chosen = {}
         for word in dict.fromkeys(words):
+            if re.search(r"[\x00-\x1f]", word):
+                raise ValueError(
+                    f"{file.path}: row {file.lines[words.index(word)]}, the {what} column has "
+                    f"{word!r}: a name cannot hold a line break, a tab or a control character"
+                )
             plain: Hashable = folded(word).strip('"').rstrip(".,;:") or word
             whole = False
             if re.fullmatch(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]{1,3})?", word):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Real
 
+from ._arrays import concrete_or_none
 from ._layout import Names
 
 _BLUR = 1e-3  # the rounding that a column may suffer, as a share of its standard deviation
@@ -34,8 +35,10 @@ def blurred_column(values: Real[np.ndarray, "example column"]) -> tuple[int, flo
 
 
 def check_rounding(given: object, names: Names | None, what: str) -> None:
-    """Raise if a NumPy array or a DataFrame has such a column. JAX's arrays are rounded already."""
+    """Raise if an array, a list or a DataFrame has such a column."""
     values = given.to_numpy() if hasattr(given, "to_numpy") else given
+    if isinstance(values, list | tuple):
+        values = concrete_or_none(values)
     if not isinstance(values, np.ndarray) or values.ndim > 2:
         return
     values = np.asarray(values, float if values.dtype == object else None).reshape(len(values), -1)

@@ -183,6 +183,8 @@ def test_large_numbers_that_lie_close_are_never_blurred(read, tmp_path):
                 blurred()
         with pytest.raises(ValueError, match="Column 'time' of `x` runs from 1700000003"):
             dmft.Task(pandas.DataFrame(dict(on=True, time=times)), np.ones(4))
+        with pytest.raises(ValueError, match="Column 0 of `y` runs from 1700000003"):
+            dmft.Task(np.ones(4), times.tolist())
         task = read(text, test=text, offsets=dict(time=1_700_000_000))
         assert task.x.tolist() == task.test.x.tolist() == [[3], [10], [40], [41]]
         years = read("time,y\n1600000001,0.5\n1700000001,1\n")

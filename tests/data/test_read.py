@@ -93,6 +93,7 @@ def test_a_named_index_is_left_out_with_a_warning(file):
         ('a,y\n1,cat\n2,"cat\n3,"dog\n', "row 3 has broken quotes"),
         ('id,a,y\n"p,1,cat\nq",2,dog\n', "row 2 has broken quotes"),
         ('a,y\n1,cat\n2,cat"\n', "row 3, the target column has 'cat\"'"),
+        ('a,b,y\n1,2,"cat\nor dog"\n', "row 2, the target column .* line break"),
         ("a,y,y\n1,2,3\n", "2 columns named 'y'"),
         ("a,yy\n1,2\n", "Did you mean 'yy'"),
         ("a,y\n", "no rows"),
