@@ -180,7 +180,7 @@ class _Named(eqx.Module):
 
     def __call__(self, h: Array) -> Array:
         if self.name not in _LEAKS:
-            return _SMOOTH[self.name](h)
+            return (_SMOOTH | _KINKED)[self.name](h)
         return jnp.where(h > 0, h, _LEAKS[self.name] * h if _LEAKS[self.name] else 0)
 
 
@@ -193,12 +193,41 @@ _SMOOTH: dict[str, Elementwise] = dict(
     sigmoid=jax.nn.sigmoid,
     silu=jax.nn.silu,
     elu=jax.nn.elu,
+    gelu_tanh=jax.nn.gelu,  # JAX's default is the approximation
+    mish=jax.nn.mish,
+    soft_sign=jax.nn.soft_sign,
+    log_sigmoid=jax.nn.log_sigmoid,
+)
+_KINKED: dict[str, Elementwise] = dict(
+    selu=jax.nn.selu,
+    relu6=jax.nn.relu6,
+    hard_tanh=jax.nn.hard_tanh,
+    hard_sigmoid=jax.nn.hard_sigmoid,
+    hard_silu=jax.nn.hard_silu,
 )
 ACTIVATIONS: dict[str, Activation] = {
     **{name: Rectifier(_Named(name), name, leak != 1, leak) for name, leak in _LEAKS.items()},
-    **{name: Activation(_Named(name), name) for name in _SMOOTH},
+    **{name: Activation(_Named(name), name, name in _KINKED) for name in _SMOOTH | _KINKED},
 }
-_ALIASES = ((jax.nn.relu, "relu"), (jnp.tanh, "tanh"), (jax.nn.identity, "linear"), (erf, "erf"))
+_CHUNK = 4096
+_GRID = 16_000  # the points at which a user's function is examined
+
+
+@jax.jit
+def _chunk_of_named(number: int, h: Array) -> tuple[Array, Array]:
+    return jax.jvp(
+        lambda h: jax.lax.switch(number, [one.function for one in ACTIVATIONS.values()], h),
+        (h,),
+        (jnp.ones_like(h),),
+    )
+
+
+def values_and_slopes(name: str, h: np.ndarray) -> np.ndarray:
+    """Stack φ(h) and φ′(h). Chunks of one size let one compilation serve all names and shapes."""
+    chunks = np.resize(h, (-(-h.size // _CHUNK), _CHUNK)).astype(jnp.result_type(float))
+    with jax.ensure_compile_time_eval():
+        found = [_chunk_of_named(list(ACTIVATIONS).index(name), chunk) for chunk in chunks]
+    return np.concatenate(found, axis=1)[:, : h.size].reshape(2, *h.shape)
 
 
 class _Closure(eqx.Module):
@@ -214,9 +243,8 @@ class _Closure(eqx.Module):
 def as_activation(activation: str | Elementwise) -> Activation:
     if isinstance(activation, Activation):
         return activation
-    name = next((name for alias, name in _ALIASES if alias is activation), activation)
-    if isinstance(name, str) and name in ACTIVATIONS:
-        return ACTIVATIONS[name]
+    if isinstance(activation, str) and activation in ACTIVATIONS:
+        return ACTIVATIONS[activation]
     if not callable(activation):
         raise unknown_name("activation", activation, ACTIVATIONS, ", or pass a JAX function")
     function: Elementwise = activation
@@ -229,9 +257,31 @@ def as_activation(activation: str | Elementwise) -> Activation:
         leaves, rest = eqx.partition(function, eqx.is_inexact_array)
         typical = jax.tree.map(lambda leaf: np.full(leaf.shape, 0.37, leaf.dtype), leaves)
         kinked = _has_kink(eqx.combine(typical, rest))
+    else:
+        # One with parameters of its own must keep them, to be differentiated.
+        fixed = not any(map(eqx.is_array_like, jax.tree.leaves(function)))
+        if fixed and (name := _name_of(function)):
+            return ACTIVATIONS[name]
     if isinstance(function, eqx.Module | jax.tree_util.Partial) and not kinked:
         kinked = _has_kink_nearby(function)
     return Activation(function, "custom", kinked)
+
+
+def _name_of(function: Elementwise) -> str | None:
+    """The named activation that has this one's values and slopes, to within rounding.
+
+    Only a name can be saved, and libraries spell each function in many ways. The grid reaches far
+    enough to meet any cap, and misses the kinks, where the slope is a matter of convention.
+    """
+    grid = np.sinh(np.linspace(-16, 16, _GRID)).astype(jnp.result_type(float))
+    with jax.ensure_compile_time_eval():
+        h = jnp.asarray(grid)
+        found = np.array([function(h), _slope(function, h)], float)
+    rounding = 32 * np.finfo(grid.dtype).eps
+    for name in ACTIVATIONS:
+        if np.allclose(found, values_and_slopes(name, grid), rounding, rounding):
+            return name
+    return None
 
 
 def _has_kink_nearby(function: Elementwise) -> bool:
@@ -246,7 +296,7 @@ def _has_kink_nearby(function: Elementwise) -> bool:
 
 def _has_kink(function: Elementwise) -> bool:
     """Whether φ′ changes, somewhere on a fine grid, by more than φ″ accounts for."""
-    grid = np.sinh(np.linspace(-4, 4, 16_000)).astype(jnp.result_type(float))
+    grid = np.sinh(np.linspace(-4, 4, _GRID)).astype(jnp.result_type(float))
     slope = functools.partial(_slope, function)
     with jax.ensure_compile_time_eval():
         h = jnp.asarray(grid)

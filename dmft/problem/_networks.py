@@ -106,8 +106,10 @@ class MLP(ScaledNetwork):
 
     Args:
         depth: the number of hidden layers.
-        activation: a name (relu, leaky_relu, linear, tanh, erf, gelu, softplus, sigmoid, silu,
-            elu) or an elementwise JAX function, which may be a Module with its own parameters.
+        activation: a name (relu, leaky_relu, linear, tanh, erf, gelu, gelu_tanh, softplus, sigmoid,
+            silu, elu, mish, soft_sign, log_sigmoid, selu, relu6, hard_tanh, hard_sigmoid,
+            hard_silu) or an elementwise JAX function, which may be a Module with its own
+            parameters. A function that equals a named one, such as `jax.nn.gelu`, becomes it.
         richness: γ. At 0 the network is lazy; features move in proportion to it.
         weight_scale, bias_scale, output_bias_scale: σw, σb and σc. A scale multiplies its
             parameter, and so also sets how fast it learns.

@@ -7,6 +7,7 @@ from cases import ENDS, random_tasks, rms
 
 import dmft
 from dmft.analysis import forgetting, infinite_depth
+from dmft.problem._activations import Activation
 from dmft.results._extrapolation import extrapolated
 
 TASKS, RATE, STEPS = random_tasks((3, 3)), 0.05, 10
@@ -38,8 +39,9 @@ def test_a_lazy_linear_network_reaches_its_closed_form():
     for rows in (slice(0, 3), slice(3, 6)):
         for _ in range(STEPS):
             expected += RATE * ntk[:, rows] @ (y.ravel() - expected)[rows] / 3
-    # As a function it is solved by its kernels, which compile quickly at any depth.
-    solutions = [solve(depth, activation=lambda h: h, richness=0) for depth in (16, 4, 8)]
+    # Without its name it is solved by its kernels, which compile quickly at any depth.
+    linear = Activation(lambda h: h, "custom")
+    solutions = [solve(depth, activation=linear, richness=0) for depth in (16, 4, 8)]
     found = infinite_depth(final, solutions)
     assert rms(found.value, expected) < rms(found.stderr) < 0.2 * rms(final(solutions[0]), expected)
 

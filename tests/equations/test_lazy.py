@@ -5,6 +5,7 @@ import pytest
 from jax.scipy.special import erf
 
 import dmft
+from dmft.problem._activations import Activation
 
 X = np.random.default_rng(0).normal(size=(5, 6))
 X[1], X[2] = X[0], -2 * X[0]
@@ -21,8 +22,9 @@ X[1], X[2] = X[0], -2 * X[0]
 )
 def test_quadrature_equals_the_closed_forms(name, function):
     settings = dict(depth=3, weight_scale=1.3, skip=True)
+    unnamed = Activation(function, "custom", kinked="relu" in name)
     closed, integrated = (
-        dmft.lazy_kernels(dmft.MLP(activation=a, **settings), X) for a in (name, function)
+        dmft.lazy_kernels(dmft.MLP(activation=a, **settings), X) for a in (name, unnamed)
     )
     np.testing.assert_allclose(integrated.nngp, closed.nngp, rtol=2e-4, atol=1e-5)
     np.testing.assert_allclose(integrated.ntk, closed.ntk, rtol=2e-4, atol=1e-5)

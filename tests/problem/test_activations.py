@@ -1,3 +1,6 @@
+import functools
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +8,7 @@ import pytest
 from scipy.special import erf
 
 import dmft
+from dmft.problem._activations import ACTIVATIONS, _has_kink
 
 FORMULAS = {
     "relu": lambda h: np.maximum(h, 0),
@@ -43,3 +47,49 @@ def test_the_difference_quotient_keeps_its_digits_in_float32(name, richness):
 )
 def test_kinks_in_a_users_function_are_found(function, kinked):
     assert dmft.MLP(activation=function).activation.kinked == kinked
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_named_activation_knows_whether_it_has_a_kink(name):
+    assert ACTIVATIONS[name].kinked == _has_kink(ACTIVATIONS[name].function)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (jax.nn.gelu, "gelu_tanh"),
+        (functools.partial(jax.nn.gelu, approximate=False), "gelu"),
+        (eqx.nn.Lambda(jax.nn.swish), "silu"),
+        (lambda h: h * jax.nn.sigmoid(h), "silu"),
+        (jax.nn.leaky_relu, "leaky_relu"),
+        (jax.nn.celu, "elu"),
+        (jax.nn.hard_swish, "hard_silu"),
+        (jax.lax.tanh, "tanh"),
+        (lambda h: jnp.maximum(h, 0), "relu"),
+        (lambda h: jnp.clip(h, 0, 1000), "custom"),
+        (lambda h: jax.nn.leaky_relu(h, 0.0101), "custom"),
+        (lambda h: jnp.tanh(1.0001 * h), "custom"),
+        (lambda h: h + jax.lax.stop_gradient(jnp.tanh(h) - h), "custom"),
+        (jax.tree_util.Partial(jax.nn.leaky_relu, negative_slope=0.01), "custom"),
+    ],
+)
+def test_any_spelling_of_a_named_activation_gets_its_name_and_no_other_does(function, name):
+    assert dmft.MLP(activation=function).activation.name == name
+
+
+def test_a_spelling_is_known_under_jit_and_in_float64():
+    traced = eqx.filter_jit(lambda: dmft.MLP(activation=jax.nn.gelu))()
+    assert traced.activation.name == "gelu_tanh"
+    with jax.enable_x64():
+        assert dmft.MLP(activation=jax.nn.gelu).activation.name == "gelu_tanh"
+        assert dmft.MLP(activation=lambda h: jnp.tanh(h + 1e-9)).activation.name == "custom"
+
+
+def test_a_network_with_flaxs_gelu_keeps_its_checkpoint(tmp_path):
+    network, task = dmft.MLP(activation=jax.nn.gelu), dmft.Task(np.eye(3), np.ones(3))
+    training = dmft.GradientDescent(learning_rate=0.5, steps=2)
+    solver, record = dmft.FiniteWidth(width=4, replicas=1), dmft.Record(checkpoint=True)
+    solution = dmft.solve(network, task, training, solver, record=record)
+    solution.save(tmp_path / "run.nc")
+    loaded = dmft.Solution.load(tmp_path / "run.nc")
+    np.testing.assert_equal(dmft.raw_weights(loaded), dmft.raw_weights(solution))

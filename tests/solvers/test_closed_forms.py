@@ -5,6 +5,7 @@ from cases import DESCENT, ENDS, approx, random_tasks, rms
 from scipy.integrate import solve_ivp
 
 import dmft
+from dmft.problem._activations import Activation
 
 SAMPLERS = [dmft.Causal(samples=1024, replicas=4), dmft.FixedPoint(samples=1024, replicas=4)]
 SOLVERS = pytest.mark.parametrize(
@@ -104,6 +105,6 @@ def test_deep_linear_exact_is_lazy_at_richness_zero(skip):
     tasks, training = random_tasks(outputs=2), dmft.GradientDescent(learning_rate=0.1, steps=20)
     named, custom = (
         dmft.solve(dmft.MLP(activation=a, **settings), tasks, training, dmft.Exact(), record=ENDS)
-        for a in ("linear", jax.numpy.positive)
+        for a in ("linear", Activation(jax.numpy.positive, "custom"))
     )
     np.testing.assert_allclose(named.outputs, custom.outputs, atol=1e-4)

@@ -8,6 +8,7 @@ from cases import ENDS, approx, reference, rms
 from jax.scipy.stats import norm
 
 import dmft
+from dmft.problem._activations import Activation
 
 CASE, (_, TASKS, _) = reference("relu_gradient")
 slow = pytest.mark.slow
@@ -25,7 +26,7 @@ def loss(richness=1.0, rates=0.5, solver=None, tasks=TASKS, derivative=None, **n
     [
         {},
         pytest.param(dict(solver=dmft.FixedPoint()), marks=slow),
-        pytest.param(dict(activation=lambda h: jnp.maximum(h, 0)), marks=slow),
+        pytest.param(dict(activation=Activation(jax.nn.relu, "custom", True)), marks=slow),
         pytest.param(dict(solver=dmft.FiniteWidth(width=16384, replicas=16)), marks=slow),
     ],
 )
