@@ -20,6 +20,7 @@ from ..problem._arrays import (
     root,
     scalar,
 )
+from ..problem._limits import MOST_MADE_NUMBERS, refuse_above
 from ..problem._tasks import Task
 
 
@@ -60,6 +61,7 @@ def similar(
     """
     least = 2 * as_int(examples, "examples")
     dimension = least if dimension is None else as_int(dimension, "dimension", minimum=least)
+    refuse_above(least * dimension, MOST_MADE_NUMBERS, "numbers", "use fewer or smaller examples")
     (shared, own), rng = _mixture(similarity), np.random.default_rng(seed)
     rows = dimension**0.5 * np.linalg.qr(rng.normal(size=(dimension, least)))[0].T
     first, other = np.split(rows, 2)
@@ -98,8 +100,12 @@ def teacher_student(
     function, (shared, own) = as_activation(activation), _mixture(similarity)
     shape = as_int(hidden, "hidden"), as_int(dimension, "dimension", minimum=2)
     sizes = as_int(examples, "examples"), as_int(test_examples, "test_examples", minimum=0)
+    numbers = as_int(num_tasks, "num_tasks") * sum(sizes) * sum(shape) + shape[0] * shape[1]
+    refuse_above(
+        numbers, MOST_MADE_NUMBERS, "numbers", "use fewer or smaller examples and teachers"
+    )
     tasks, teacher = [], jnp.zeros(shape)
-    for number, rng in enumerate(np.random.default_rng(seed).spawn(as_int(num_tasks, "num_tasks"))):
+    for number, rng in enumerate(np.random.default_rng(seed).spawn(num_tasks)):
         fresh = jnp.asarray(rng.normal(size=shape))
         fresh -= teacher * jnp.sum(fresh * teacher, axis=1, keepdims=True)
         fresh /= jnp.linalg.norm(fresh, axis=1, keepdims=True)

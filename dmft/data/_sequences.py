@@ -1,5 +1,6 @@
 """Task sequences made from one data set."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..problem._arrays import as_int, scalar, unknown_name
 from ..problem._layout import Names, by_name
+from ..problem._limits import MOST_MADE_NUMBERS, refuse_above
 from ..problem._tasks import Task, replaced
 
 Target = Literal["one_hot", "label"]
@@ -295,4 +297,8 @@ def pad(data: Task, pixels: int) -> Task:
         raise ValueError("`pad` needs a Task of images, whose `x` is [example, row, column]")
     axes, size = (2, 3) if data._channels_first else (1, 2), as_int(pixels, "pixels", minimum=0)
     widths = [(size * (axis in axes),) * 2 for axis in range(data.x.ndim)]
+    images = sum(len(part.x) for part in (data, data.test, data.validation) if part is not None)
+    each = math.prod(n + sum(pair) for n, pair in zip(data.x.shape[1:], widths[1:], strict=True))
+    advice = "pad by fewer `pixels`, or pad the tasks that you draw from the data set"
+    refuse_above(images * (each - data.x[0].size), MOST_MADE_NUMBERS, "zeros in borders", advice)
     return with_inputs(data, lambda x: jnp.pad(x, widths))

@@ -16,10 +16,13 @@ LIMITS = {
     "depth": 256,
     "depths": 256,
     "kernel_size": 63,
+    "stride": 10**4,
+    "pixels": 10**4,
 }
 MOST_PHASES = 10**4
 MOST_RECORDS = 10**6
 MOST_BATCHED_EXAMPLES = 2 * 10**8  # steps × the examples in a minibatch
+MOST_MADE_NUMBERS = 10**9  # that padding adds, or that a model of tasks draws
 
 
 def refuse_above(count: int, limit: int, what: str, advice: str) -> None:
