@@ -1,54 +1,45 @@
 """A `StandardMLP` from a module of PyTorch, Equinox or Flax.
 
-Each reader lists the module's linear layers. Their order and the activation are then found by
-trial, as those with which the layers give the module's own outputs. So the answer is checked, and
-it does not matter how the forward pass is written.
+Each reader lists the module's linear layers, refuses by name what it can see is no part of an MLP,
+and says how to run a copy of the module on other weights. `matched` does the rest.
 """
 
-import contextlib
 import copy
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._activations import ACTIVATIONS, Elementwise, as_activation
 from ._arrays import as_int
-from ._standard import INITS, StandardMLP
+from ._initial_laws import Linear, not_fresh
+from ._matching import Pass, UnmappedError, explained, matched, one_array
+from ._standard import StandardMLP
 
 # torch.nn's layers that hold no weights, and that a StandardMLP may have.
 _PLAIN = (
-    "Identity",
-    "Flatten",
-    "ReLU",
-    "LeakyReLU",
-    "Tanh",
-    "GELU",
-    "Softplus",
-    "Sigmoid",
-    "SiLU",
-    "ELU",
+    *("Identity", "Flatten", "ReLU", "LeakyReLU", "Tanh", "GELU", "Softplus", "Sigmoid", "SiLU"),
+    *("ELU", "CELU", "SELU", "Mish", "Softsign", "LogSigmoid", "ReLU6", "Hardtanh"),
+    *("Hardsigmoid", "Hardswish"),
 )
-_MOST_ORDERS = 24
-
-
-class _Linear(NamedTuple):
-    name: str
-    weight: np.ndarray  # [fan in, fan out]
-    bias: np.ndarray
+_FROZEN = "it is frozen"
+_CHANGING = "calling the module changes it"
 
 
 def from_torch(module: Any, *, init: str | None = None) -> StandardMLP:
-    """Describe a PyTorch MLP, or name the first layer that a `StandardMLP` cannot have.
+    """Describe a PyTorch MLP, or say where it differs from every `StandardMLP`.
+
+    A copy of the module must have the answer's outputs and gradients, in training and in evaluation
+    mode. dmft draws its own initial weights, so the module's must be fresh.
 
     Args:
         module: a `torch.nn.Module` of `Linear` layers with biases, one hidden width, and one
             activation between them.
-        init: as for `StandardMLP`. By default it is told from the weights, which must be untrained.
+        init: as for `StandardMLP`. By default it is told from the weights. Giving it takes the
+            architecture alone, and sets the module's weights aside.
 
     Returns:
         The StandardMLP of the same width, depth, activation and initialisation.
@@ -57,24 +48,80 @@ def from_torch(module: Any, *, init: str | None = None) -> StandardMLP:
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"`module` must be a torch.nn.Module, not {type(module).__name__}")
-    module, layers = copy.deepcopy(module).cpu().float(), []
-    for name, part in module.named_modules():
-        kind, is_leaf = type(part).__name__, not [*part.children()]
+    names: list[str] = []
+    owners: dict[object, str] = {}
+    for name, part in module.named_modules(remove_duplicate=False):
+        kind, own = type(part).__name__, dict(part.named_parameters(remove_duplicate=False))
         if isinstance(part, torch.nn.Linear):
-            bias = None if part.bias is None else part.bias.detach()
-            layers.append(_linear(name, part.weight.detach().T, bias))
+            if extra := sorted(own.keys() - {"weight", "bias"}):
+                raise _unmapped(name, f"it is pruned or reparametrised, with `{extra[0]}`")
+            for role in ("weight", "bias"):
+                array, label = getattr(part, role), f"{name}.{role}"
+                if array is None:
+                    raise _unmapped(name, "it has no bias")
+                if torch.nn.parameter.is_lazy(array) or array.is_meta:
+                    raise _unmapped(label, "it has no values yet")
+                if role not in own:
+                    raise _unmapped(label, _FROZEN)
+                # A copy has neither the hooks of a tensor nor its shared memory.
+                if array._backward_hooks or array._post_accumulate_grad_hooks:
+                    raise _unmapped(label, "it has a hook on its gradient")
+                _claim(owners, array.data_ptr(), label)
+            names.append(name)
         elif [*part.parameters(recurse=False)] or (
-            is_leaf
+            not [*part.children()]
             and type(part).__module__.startswith("torch.")
             and kind not in _PLAIN
             and getattr(part, "p", 1) != 0  # dropout that drops nothing
         ):
             raise _unmapped(name, kind)
-    return _matched(layers, lambda x: module(torch.tensor(x)).detach(), init)
+
+    def run(arrays: Sequence[np.ndarray], x: np.ndarray, training: bool) -> Pass:
+        twin = copy.deepcopy(module).cpu().float()
+        twin.train(training)
+        labels = [f"{name}.{role}" for name in names for role in ("weight", "bias")]
+        own = [twin.get_parameter(label) for label in labels]
+        for label, parameter, array in zip(labels, own, arrays, strict=True):
+            if not parameter.requires_grad:  # only now, since `train` may freeze it
+                raise _unmapped(label, _FROZEN)
+            parameter.data = torch.tensor(array.T).contiguous()
+        state = {n: t.clone() for n, t in (*twin.named_parameters(), *twin.named_buffers())}
+        stream = torch.get_rng_state()
+        outputs = one_array(twin(torch.tensor(x), **_mode(twin.forward, training)), torch.Tensor)
+        if not torch.equal(stream, torch.get_rng_state()):
+            raise UnmappedError.random(training)
+        for name, array in (*twin.named_parameters(), *twin.named_buffers()):
+            if name in state and not torch.equal(array, state[name]):
+                raise _unmapped(name, _CHANGING)
+
+        def gradients(signal: np.ndarray) -> list[np.ndarray]:
+            if not outputs.requires_grad:
+                return [np.zeros_like(array) for array in arrays]
+            at_outputs = torch.tensor(signal).view(outputs.shape)
+            found = torch.autograd.grad(outputs, own, at_outputs, materialize_grads=True)
+            return [array.numpy().T for array in found]
+
+        return outputs.detach().float().numpy(), gradients
+
+    layers = []
+    for name in names:
+        part = module.get_submodule(name)
+        arrays = (array.detach().cpu().float() for array in (part.weight.T, part.bias))
+        layers.append(_linear(name, *arrays))
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        network = matched(layers, run, init, usual="pytorch")
+    for name, array in module.named_parameters():
+        # Short steps hide from any test of the values, but PyTorch counts the writes to a tensor.
+        if init is None and array.grad is not None and array._version > 1:
+            raise not_fresh(
+                f"`{name}` holds a gradient and has changed since it was made, so it looks trained "
+                "(if it is not, call `zero_grad()`)"
+            )
+    return network
 
 
 def from_equinox(module: eqx.Module, *, init: str | None = None) -> StandardMLP:
-    """Describe an Equinox MLP, or name the first layer that a `StandardMLP` cannot have.
+    """Describe an Equinox MLP, with the checks of `from_torch`.
 
     Args:
         module: such as `eqx.nn.MLP`. It takes one example at a time.
@@ -94,14 +141,27 @@ def from_equinox(module: eqx.Module, *, init: str | None = None) -> StandardMLP:
     for path, part in jax.tree.leaves_with_path(module, is_layer):
         name = jax.tree_util.keystr(path).lstrip(".")
         if isinstance(part, eqx.nn.Linear):
+            if not all(one is None or eqx.is_array(one) for one in (part.weight, part.bias)):
+                raise _unmapped(name, "its arrays are wrapped, to freeze or reparametrise them")
             layers.append(_linear(name, part.weight.T, part.bias))
         elif is_layer(part) or eqx.is_inexact_array(part):
             raise _unmapped(name, type(part).__name__ if is_layer(part) else "array")
-    return _matched(layers, jax.vmap(module), init)  # type: ignore[type-var, arg-type]
+
+    def places(tree: eqx.Module) -> list[Any]:
+        parts = [part for part in jax.tree.leaves(tree, is_layer) if is_layer(part)]
+        return [array for part in parts for array in (part.weight, part.bias)]
+
+    def forward(arrays: Sequence[jax.Array], x: jax.Array, training: bool) -> Any:
+        twin = eqx.tree_at(places, module, [array.T for array in arrays])
+        twin = eqx.nn.inference_mode(twin, not training)
+        options = _mode(twin.__call__, training, key=jax.random.key(0))
+        return jax.vmap(lambda row: one_array(twin(row, **options), jax.Array))(x)
+
+    return matched(layers, _differentiated(forward), init, usual="pytorch")
 
 
 def from_flax(module: Any, *, inputs: int | None = None, init: str | None = None) -> StandardMLP:
-    """Describe a Flax MLP, or name the first layer that a `StandardMLP` cannot have.
+    """Describe a Flax MLP, with the checks of `from_torch`.
 
     Args:
         module: an `nnx.Module` or a `linen.Module`, which takes a batch.
@@ -111,128 +171,130 @@ def from_flax(module: Any, *, inputs: int | None = None, init: str | None = None
     Returns:
         The StandardMLP of the same width, depth, activation and initialisation.
     """
-    from flax import linen, nnx
+    from flax import linen
 
-    layers, containers = [], (nnx.Sequential, linen.Sequential, nnx.List, nnx.Dict)
+    layers, forward = _linen(module, inputs) if isinstance(module, linen.Module) else _nnx(module)
+    return matched(layers, _differentiated(forward), init, usual="flax")
 
-    def check(name: str, part: object) -> None:
-        known = isinstance(part, (nnx.Linear, linen.Dense, *containers))
-        if type(part).__module__.startswith("flax.") and not known:
-            raise _unmapped(name, type(part).__name__)
 
-    if isinstance(module, nnx.Module):
-        for path, part in nnx.iter_graph(module):
-            name = ".".join(map(str, path))
-            if isinstance(part, nnx.Module):
-                check(name, part)
-            if isinstance(part, nnx.Linear):
-                bias = part.bias[...] if part.use_bias and part.bias is not None else None
-                layers.append(_linear(name, part.kernel[...], bias))
-        return _matched(layers, module, init)  # type: ignore[arg-type]
-    if not isinstance(module, linen.Module):
+def _nnx(module: Any) -> tuple[list[Linear], Callable[..., Any]]:
+    from flax import nnx  # only here: it fails to import on some JAX releases where Linen works
+
+    if not isinstance(module, nnx.Module):
         raise TypeError(f"`module` must be a Flax module, not {type(module).__name__}")
+    layers: list[Linear] = []
+    owners: dict[object, str] = {}
+    parts = [(".".join(map(str, path)), part) for path, part in nnx.iter_graph(module)]
+    for name, part in parts:
+        if isinstance(part, nnx.Module):
+            _check_flax_layer(name, part, (nnx.Linear, nnx.Sequential, nnx.List, nnx.Dict))
+        if isinstance(part, nnx.Linear):
+            if not part.use_bias or part.bias is None:
+                raise _unmapped(name, "it has no bias")
+            for label, array in (f"{name}.kernel", part.kernel), (f"{name}.bias", part.bias):
+                if not isinstance(array, nnx.Param):
+                    raise _unmapped(label, _FROZEN)
+                _claim(owners, id(array), label)
+            layers.append(_linear(name, part.kernel[...], part.bias[...]))
+    for name, part in parts:
+        if isinstance(part, nnx.Param) and id(part) not in owners:
+            raise _unmapped(name, "a parameter outside the linear layers")
+
+    def forward(arrays: Sequence[jax.Array], x: jax.Array, training: bool) -> Any:
+        twin = nnx.clone(module)
+        twin.train() if training else twin.eval()
+        parts = list(nnx.iter_graph(twin))
+        own = [v for _, p in parts if isinstance(p, nnx.Linear) for v in (p.kernel, p.bias)]
+        for variable, array in zip(own, arrays, strict=True):
+            variable.set_value(array)
+        state = [(path, v, v.get_raw_value()) for path, v in parts if isinstance(v, nnx.Variable)]
+        outputs = twin(x, **_mode(twin.__call__, training))
+        for path, variable, before in state:
+            if variable.get_raw_value() is not before:
+                if isinstance(variable, nnx.RngState):
+                    raise UnmappedError.random(training)
+                raise _unmapped(".".join(map(str, path)), _CHANGING)
+        return outputs
+
+    return layers, forward
+
+
+def _linen(module: Any, inputs: int | None) -> tuple[list[Linear], Callable[..., Any]]:
+    from flax import linen
+    from flax.traverse_util import flatten_dict, unflatten_dict
+
     if inputs is None:
         raise ValueError("A Linen module does not know its inputs' size: pass `inputs=784`, say")
+    module, bound = (module, None) if module.scope is None else module.unbind()
+    example = jnp.zeros((1, as_int(inputs, "inputs")))
+    paths: list[tuple[str, ...]] = []
 
     def watch(call: Callable[..., Any], arguments: tuple, keywords: dict, context: Any) -> Any:
         part = context.module
-        if context.method_name != "__call__":
-            return call(*arguments, **keywords)
-        check(".".join(part.path), part)
-        result = call(*arguments, **keywords)
-        if isinstance(part, linen.Dense):
-            arrays = part.variables["params"]
-            layers.append(_linear(".".join(part.path), arrays["kernel"], arrays.get("bias")))
-        return result
+        if context.method_name == "__call__":
+            _check_flax_layer(".".join(part.path), part, (linen.Dense, linen.Sequential))
+            if isinstance(part, linen.Dense):
+                if part.path in paths:
+                    raise _unmapped(".".join(part.path), "it is used twice")
+                paths.append(part.path)
+        return call(*arguments, **keywords)
 
-    with linen.intercept_methods(watch):
-        variables = module.init(jax.random.key(0), jnp.zeros((1, as_int(inputs, "inputs"))))
-    return _matched(layers, lambda x: module.apply(variables, x), init)
+    with linen.intercept_methods(watch), explained(example):
+        fresh = module.init(jax.random.key(0), example, **_mode(module.__call__, True))
+    variables = flatten_dict(linen.meta.unbox(bound or fresh))
+    places = [("params", *path, role) for path in paths for role in ("kernel", "bias")]
+    for place in sorted(variables.keys() - places):
+        raise _unmapped(".".join(place[1:]), f"a variable in `{place[0]}`, of no linear layer")
+    layers = [
+        _linear(".".join(path), variables.get(kernel), variables.get(bias))
+        for path, kernel, bias in zip(paths, places[::2], places[1::2], strict=True)
+    ]
+
+    def forward(arrays: Sequence[jax.Array], x: jax.Array, training: bool) -> Any:
+        tree = unflatten_dict(dict(zip(places, arrays, strict=True)))
+        return module.apply(tree, x, **_mode(module.__call__, training))
+
+    return layers, forward
 
 
-def _unmapped(name: str, kind: str) -> ValueError:
-    return ValueError(
-        f"Cannot map `{name}` ({kind}): a StandardMLP has linear layers with biases, and one "
-        "activation between them"
+def _differentiated(forward: Callable[..., Any]) -> Callable[..., Pass]:
+    def run(arrays: Sequence[np.ndarray], x: np.ndarray, training: bool) -> Pass:
+        outputs, backward = jax.vjp(
+            lambda own: one_array(forward(own, jnp.asarray(x), training), jax.Array).astype(float),
+            [jnp.asarray(array) for array in arrays],
+        )
+        return outputs, lambda signal: backward(
+            signal.reshape(outputs.shape).astype(outputs.dtype)
+        )[0]
+
+    return run
+
+
+def _mode(call: Callable[..., Any], training: bool, **others: Any) -> dict[str, Any]:
+    """The arguments by which a forward pass, if it has them, is told that it is training."""
+    usual = dict.fromkeys(("train", "training", "is_training"), training) | others
+    usual |= dict.fromkeys(("deterministic", "inference"), not training)
+    return {name: usual[name] for name in inspect.signature(call).parameters if name in usual}
+
+
+def _claim(owners: dict[object, str], identity: object, name: str) -> None:
+    if owners.setdefault(identity, name) != name:
+        raise _unmapped(name, f"it is tied to `{owners[identity]}`")
+
+
+def _check_flax_layer(name: str, part: object, known: tuple[type, ...]) -> None:
+    if type(part).__module__.startswith("flax.") and not isinstance(part, known):
+        raise _unmapped(name, type(part).__name__)
+
+
+def _unmapped(name: str, cause: str) -> UnmappedError:
+    return UnmappedError(
+        f"Cannot map `{name}` ({cause}): a StandardMLP has only linear layers, each with its own "
+        "trained weights and biases, and one activation between them"
     )
 
 
-def _linear(name: str, weight: Any, bias: Any) -> _Linear:
+def _linear(name: str, weight: Any, bias: Any) -> Linear:
     if bias is None:
         raise _unmapped(name, "it has no bias")
-    return _Linear(name, np.asarray(weight, float), np.asarray(bias, float))
-
-
-def _orders(layers: Sequence[_Linear]) -> Iterator[tuple[_Linear, ...]]:
-    """Yield the orders in which all hidden layers have one width, the given order first."""
-    for first, last in itertools.permutations(range(len(layers)), 2):
-        middle = [layer for number, layer in enumerate(layers) if number not in (first, last)]
-        sizes = {len(layers[first].bias), len(layers[last].weight)}
-        if len(sizes.union(*(layer.weight.shape for layer in middle))) == 1:
-            for between in itertools.permutations(middle):
-                yield layers[first], *between, layers[last]
-
-
-def _matched(
-    layers: Sequence[_Linear], forward: Callable[[np.ndarray], Any], init: str | None
-) -> StandardMLP:
-    if len(layers) < 2:
-        raise ValueError(f"An MLP has at least 2 linear layers, and this module has {len(layers)}")
-    if next(_orders(layers), None) is None:
-        width = len(layers[0].bias)
-        odd = next((one for one in layers[1:-1] if set(one.weight.shape) != {width}), layers[-1])
-        raise ValueError(
-            f"Cannot map `{odd.name}`, of shape {odd.weight.shape}: a StandardMLP is one chain of "
-            f"layers with one hidden width, and `{layers[0].name}` has {width} outputs"
-        )
-    # Flax's GELU is the approximate one.
-    activations: list[str | Elementwise] = [*ACTIVATIONS, jax.nn.gelu]
-    for order in itertools.islice(_orders(layers), _MOST_ORDERS):
-        x = 3 * np.random.default_rng(0).standard_normal((16, len(order[0].weight)), np.float32)
-        expected = np.zeros((0, 0))  # a wrong order may give the module inputs of a wrong size
-        with jax.default_matmul_precision("highest"), contextlib.suppress(RuntimeError, TypeError):
-            expected = np.asarray(forward(x), float).reshape(len(x), -1)
-        errors = [_mismatch(order, activation, x, expected) for activation in activations]
-        if min(errors) < 2e-5:
-            return StandardMLP(
-                width=len(order[0].bias),
-                depth=len(order) - 1,
-                activation=activations[int(np.argmin(errors))],
-                init=init or _init_of(order),
-            )
-    raise ValueError(
-        f"Cannot map the forward pass between `{layers[0].name}` and `{layers[-1].name}` or after "
-        f"it: it is not these layers with one activation of {', '.join(ACTIVATIONS)} between them. "
-        "Look for a skip connection, a final softmax, a scale, or mixed activations."
-    )
-
-
-def _mismatch(
-    layers: Sequence[_Linear], activation: str | Elementwise, x: np.ndarray, expected: np.ndarray
-) -> float:
-    function = as_activation(activation) if isinstance(activation, str) else activation
-    for layer in layers[:-1]:
-        x = np.asarray(function(jnp.asarray(x @ layer.weight + layer.bias)))
-    outputs = x @ layers[-1].weight + layers[-1].bias
-    if outputs.shape != expected.shape:
-        return np.inf
-    return float(np.linalg.norm(outputs - expected) / np.linalg.norm(expected))
-
-
-def _init_of(layers: Sequence[_Linear]) -> str:
-    def misfit(layer: _Linear, init: str) -> float:
-        """The distance of the weights' size from that of `init`, in standard errors."""
-        weight, bias = INITS[init]
-        if layer.bias.any() != (bias > 0):
-            return np.inf
-        size = np.sqrt(np.mean(layer.weight**2) * len(layer.weight))
-        return abs(size / weight - 1) * np.sqrt(2 * layer.weight.size)
-
-    nearest = min(INITS, key=lambda init: sum(misfit(layer, init) ** 2 for layer in layers))
-    for layer in layers:
-        if misfit(layer, nearest) > 5:
-            raise ValueError(
-                f"The weights of `{layer.name}` do not look like any of the initialisations "
-                f"{', '.join(INITS)}. If the module has been trained, pass its `init=`."
-            )
-    return nearest
+    return Linear(name, np.asarray(weight, np.float32), np.asarray(bias, np.float32))

@@ -18,7 +18,7 @@ from ._networks import Network
 
 # The standard deviations of weights and of biases, times √fan-in.
 INITS = dict(pytorch=(3**-0.5, 3**-0.5), flax=(1.0, 0.0), he=(2**0.5, 0.0))
-_TRUNCATED_STD = 0.8796256610342398  # of a standard normal that is cut off at ±2
+TRUNCATED_STD = 0.8796256610342398  # of a standard normal that is cut off at ±2
 
 
 class StandardMLP(Network):
@@ -82,4 +82,4 @@ class StandardMLP(Network):
         uniform = erf(draws * 0.5**0.5)
         if self.init == "pytorch":
             return 3**0.5 * uniform
-        return 2**0.5 * erfinv(erf(2**0.5) * uniform) / _TRUNCATED_STD
+        return 2**0.5 * erfinv(erf(2**0.5) * uniform) / TRUNCATED_STD
