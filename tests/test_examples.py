@@ -1,34 +1,76 @@
 """The experiments at their quick size, and the code in the README and the docs."""
 
+import ast
 import pathlib
 import re
 import runpy
+import sys
 import tomllib
 
+import jax
 import nbformat
 import numpy as np
 import pandas
 import pytest
 from cases import tiny_imagenet
+from matplotlib.image import imread
+from threadpoolctl import threadpool_limits
 
 import dmft
 
 ROOT = pathlib.Path(__file__).parents[1]
+PUBLISHED = ROOT / "experiments" / "results"
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
+
+
+def check_table(table):
+    """What must hold of measurements at any size."""
+    assert len(table) and table.notna().all(axis=None)
+    assert not table.duplicated().any() or "draw" not in table
+    assert (table.filter(regex="stderr$|±$|loss$|^(learning|average)$") >= 0).all(axis=None)
+    if "draw" in table and table["draw"].nunique() > 1 and "forgetting" in table:
+        assert table.groupby("draw")["forgetting"].mean().nunique() > 1, "the draws are the same"
+    if {"richness", "feature_evolution"} <= set(table) and table["richness"].nunique() > 1:
+        moved = table.groupby("richness")["feature_evolution"].mean()
+        is_rounding = moved.max() < 1e-4 and moved.index[-1] < 0.3
+        assert is_rounding or moved.iloc[-1] > moved.iloc[0], "richer networks move their features further"
+    if {"learning", "forgetting", "average"} <= set(table):
+        # The last task is not forgotten, so with T tasks AL = LL + CF (T - 1) / T.
+        gap, forgetting = table["average"] - table["learning"], table["forgetting"]
+        rounding = 1e-4 * (table["average"] + table["learning"]) + 1e-6
+        low, high = np.sort([forgetting / 2, forgetting], axis=0)
+        assert ((low - rounding <= gap) & (gap <= high + rounding)).all()
+
+
+def kinds_of_column(table):
+    """A larger run has more numbered columns, and may have error bars."""
+    return {re.sub(r"\d+", "", name) for name in table if not name.endswith("_stderr")}
+
+
+@pytest.mark.parametrize("path", sorted(PUBLISHED.glob("*.csv")), ids=lambda path: path.stem)
+def test_a_published_table_is_consistent(path):
+    check_table(pandas.read_csv(path).dropna())  # a run that diverged is NaN
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "script", sorted(ROOT.glob("experiments/**/[!_]*.py")), ids=lambda p: p.stem
 )
-def test_an_experiment_writes_its_figure_and_table(script, tmp_path, monkeypatch):
+def test_an_experiment_draws_its_figure_and_measures_what_is_published(
+    script, tmp_path, monkeypatch
+):
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr("sys.argv", [script.name, "--size", "quick", "--out", str(tmp_path)])
-    runpy.run_module(".".join(script.relative_to(ROOT).with_suffix("").parts), run_name="__main__")
-    assert (tmp_path / "quick" / f"{script.stem}.png").stat().st_size > 0
-    tables = [pandas.read_csv(path) for path in tmp_path.glob("quick/*.csv")]
-    assert tables
-    assert all(len(table) and table.notna().all(axis=None) for table in tables)
+    module = ".".join(script.relative_to(ROOT).with_suffix("").parts)
+    figure = runpy.run_module(module, run_name="__main__")["made"]
+    assert imread(tmp_path / "quick" / f"{script.stem}.png").std() > 0
+    drawn = [axes.dataLim.get_points() for axes in figure.axes if axes.has_data()]
+    assert drawn and np.isfinite(drawn).any(axis=(1, 2)).all(), "a panel has only NaN to show"
+    paths = sorted(tmp_path.glob("quick/*.csv"))
+    assert paths
+    for path in paths:
+        check_table(table := pandas.read_csv(path))
+        assert kinds_of_column(table) == kinds_of_column(pandas.read_csv(PUBLISHED / path.name))
 
 
 @pytest.mark.slow
@@ -60,14 +102,73 @@ def test_a_notebook_runs_and_is_stored_with_clean_outputs(path, tmp_path, monkey
     assert not re.search(r"\bnan\b|FAILED", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [ROOT / "README.md", *(pytest.param(page, marks=pytest.mark.slow) for page in PAGES)],
-    ids=lambda page: page.stem,
-)
-def test_the_code_on_a_page_runs(page, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
-    printed = capsys.readouterr().out
+def run_page(page):
+    """Return the names that its code defines, and the arguments of each `print`."""
+
+    def spy(*arguments, **options):
+        lines.add(sys._getframe(1).f_lineno)
+        printed.append(arguments)
+
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    names, printed, lines = dict(print=spy), [], set()
+    exec(code, names)
+    calls = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)]
+    assert lines == {call.lineno for call in calls if ast.unparse(call.func) == "print"}
     assert printed
-    assert not re.search(r"\bnan\b|FAILED", printed)
+    for value in (value for arguments in printed for value in arguments):
+        assert value is not None
+        assert not re.search(r"\bnan\b|FAILED|It failed", str(value))
+        if isinstance(numbers := getattr(value, "value", value), jax.Array | np.ndarray):
+            assert np.isfinite(numbers).all() and (numbers.size == 1 or np.any(numbers))
+    for solution in (one for one in names.values() if isinstance(one, dmft.Solution)):
+        assert solution.status
+        fell = solution.loss.min(axis=-2) < solution.loss[..., 0, :]
+        assert fell.any() or not solution.times.any(), "nothing was learned"
+    for path in re.findall(r'savefig\("(.*?)"', code):
+        assert pathlib.Path(path).stat().st_size > 2000
+    return names, printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_code_on_a_page_learns_and_prints_numbers(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+def test_the_readmes_example_prints_what_plain_wide_networks_forget(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names, printed = run_page(ROOT / "README.md")
+    tasks, training = names["tasks"], names["training"]
+    data = [(np.asarray(t.x).reshape(len(t.x), -1), np.asarray(t.y)) for t in tasks]
+    assert len(printed) == 2
+    for (line,) in printed:
+        parts = re.search(r"richness (\S+): .* (\S+) ± (\S+)", line).groups()
+        richness, value, stderr = map(float, parts)
+        steps, rate = training.steps, float(training.learning_rate)
+        with threadpool_limits(1):  # threads only wait on each other at this size
+            real = [plain_forgetting(data, richness, rate, steps, seed) for seed in range(4)]
+        print(line, real)
+        assert abs(value - np.mean(real)) < 4 * np.hypot(stderr, np.std(real, ddof=1) / 2)
+
+
+def plain_forgetting(data, richness, rate, steps, seed, width=2048):
+    """One ReLU layer under μP in NumPy, less its initial outputs, on one task and then another."""
+
+    def hidden(x):
+        return np.maximum(x @ first / x.shape[1] ** 0.5, 0)
+
+    def errors(number):
+        x, y = data[number]
+        return hidden(x) @ last / (richness * width) - offsets[number] - y
+
+    rng, losses = np.random.default_rng(seed), []
+    first, last = rng.normal(size=(data[0][0].shape[1], width)), rng.normal(size=(width, 10))
+    offsets = [hidden(x) @ last / (richness * width) for x, _ in data]
+    for number, (x, _) in enumerate(data):
+        for _ in range(steps):
+            features, step = hidden(x), rate * richness * errors(number) / len(x)
+            first = first - x.T @ (step @ last.T * (features > 0)) / x.shape[1] ** 0.5
+            last = last - features.T @ step
+        losses.append(np.sum(errors(0) ** 2, axis=1).mean() / 2)
+    return losses[1] - losses[0]

@@ -27,6 +27,7 @@ from ._study import Study
 
 METRICS = {metric.__name__: metric for metric in (learning, average, forgetting, forgetting_rate)}
 SCORES = [split + score for split in ("", "test_", "validation_") for score in ("loss", "accuracy")]
+SCORED = ["success", "no_limit"]  # the statuses of points that have results
 OTHER_VERSION = (
     "Another version of dmft solved these points. For this version's numbers, run the study with "
     "another --out."

@@ -52,6 +52,7 @@ def run(
         shard: I/N runs the Ith of N shares, counted from 0, so that N jobs can fill one folder.
     """
     from . import _sweep
+    from ._collect import SCORED
     from ._folder import Folder
     from ._manifest import Manifest
     from ._study import read_study
@@ -65,6 +66,8 @@ def run(
         results = _sweep.run_with(voice, study, out, (int(share[1]), int(share[2])), progress=True)
         show_results(results, voice.said)
         print(printable(f"Results: {out}"))
+        if not results["status"].isin([*SCORED, "pending", "damaged"]).any():
+            sys.exit("dmft: every point failed")
         return
     parsed, folder = read_study(study), Folder(out)
     sizes = _sweep.sizes(parsed)

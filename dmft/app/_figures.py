@@ -8,7 +8,7 @@ import xarray
 
 from .. import plots
 from ..plots._sweeps import numeric_axes
-from ._collect import load, solution
+from ._collect import SCORED, load, solution
 
 
 def figures(out: str | os.PathLike, point: int | None = None) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def figures(out: str | os.PathLike, point: int | None = None) -> dict[str, Any]:
 def figures_of(
     results: xarray.Dataset, out: str | os.PathLike, point: int | None
 ) -> dict[str, Any]:
-    succeeded = results["point"].values[results["status"].isin(["success", "no_limit"]).values]
+    succeeded = results["point"].values[results["status"].isin(SCORED).values]
     if not len(succeeded):
         raise ValueError(f"No point in {out} has succeeded yet, so there is nothing to plot")
     point = int(succeeded[-1]) if point is None else point

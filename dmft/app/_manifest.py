@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import pathlib
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
@@ -26,15 +26,14 @@ def _source_digest() -> str:
 
 
 THIS_CODE = _source_digest()  # on import, since an upgrade may replace the files under a process
+_NESTED = pydantic.BeforeValidator(lambda text: json.loads(text))  # strict JSON has no infinity
 
 
 class _File(pydantic.BaseModel):
-    """Settings are nested as text, since strict JSON has no infinity."""
-
     format_version: int
     name: str
-    settings: pydantic.Json[dict[str, dict[str, Any]]]
-    sweep: list[tuple[str, pydantic.Json[list[Any]]]]
+    settings: Annotated[dict[str, dict[str, Any]], _NESTED]
+    sweep: list[tuple[str, Annotated[list[Any], _NESTED]]]
     data: list[str]
     code: str = ""
     digest: str = ""

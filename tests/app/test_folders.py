@@ -296,6 +296,18 @@ def test_each_thread_keeps_its_own_warnings():
     assert (warnings.showwarning, warnings.filters) == before
 
 
+def test_the_command_fails_if_every_point_does():
+    study()
+    pathlib.Path("s.toml").write_text(
+        'data = {path = "t1.csv", target = "y", task = "who"}\nsolver = {method = "exact"}\n'
+        'network = {activation = "linear", richness = 0}\nrecord = {per_phase = 1}\n'
+        "training = {steps = 1, learning_rate = 1e30}\nsweep = {width = [inf]}"
+    )
+    with pytest.raises(SystemExit, match="every point failed"):
+        main(["run", "s.toml"])
+    assert dmft.studies.load("s-results")["status"].sel(width=np.inf) == "diverged"
+
+
 def test_a_forgetting_rate_that_is_undefined_is_nan_with_a_note():
     with warnings.catch_warnings(action="ignore"):
         results = run(study(0) | dict(sweep=dict(learning_rate=[0.1])))  # every loss is 0
