@@ -33,7 +33,9 @@ def check_table(table):
     if {"richness", "feature_evolution"} <= set(table) and table["richness"].nunique() > 1:
         moved = table.groupby("richness")["feature_evolution"].mean()
         is_rounding = moved.max() < 1e-4 and moved.index[-1] < 0.3
-        assert is_rounding or moved.iloc[-1] > moved.iloc[0], "richer networks move their features further"
+        assert is_rounding or moved.iloc[-1] > moved.iloc[0], (
+            "richer networks move their features further"
+        )
     if {"learning", "forgetting", "average"} <= set(table):
         # The last task is not forgotten, so with T tasks AL = LL + CF (T - 1) / T.
         gap, forgetting = table["average"] - table["learning"], table["forgetting"]
@@ -148,7 +150,6 @@ def test_the_readmes_example_prints_what_plain_wide_networks_forget(tmp_path, mo
         steps, rate = training.steps, float(training.learning_rate)
         with threadpool_limits(1):  # threads only wait on each other at this size
             real = [plain_forgetting(data, richness, rate, steps, seed) for seed in range(4)]
-        print(line, real)
         assert abs(value - np.mean(real)) < 4 * np.hypot(stderr, np.std(real, ddof=1) / 2)
 
 
@@ -163,7 +164,8 @@ def plain_forgetting(data, richness, rate, steps, seed, width=2048):
         return hidden(x) @ last / (richness * width) - offsets[number] - y
 
     rng, losses = np.random.default_rng(seed), []
-    first, last = rng.normal(size=(data[0][0].shape[1], width)), rng.normal(size=(width, 10))
+    shapes = (data[0][0].shape[1], width), (width, 10)
+    first, last = (rng.standard_normal(shape, np.float32) for shape in shapes)
     offsets = [hidden(x) @ last / (richness * width) for x, _ in data]
     for number, (x, _) in enumerate(data):
         for _ in range(steps):

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -216,6 +217,13 @@ def test_plot_replaces_only_what_the_same_study_drew(format, monkeypatch):
         plot("one")
     assert mine.read_text() == "mine"
     assert sorted(os.listdir("paper")) == ["report.html", mine.name]
+    # The release marked nothing, so there the report tells whose the figures are.
+    page = pathlib.Path("paper/report.html")
+    page.write_bytes(re.sub(rb'<meta name="generator".*', b"", page.read_bytes()))
+    with pytest.raises(SystemExit, match="did not draw"):
+        plot("two")
+    plot("one")
+    assert mine.read_bytes() != b"mine"
 
 
 def test_init_keeps_an_existing_file_and_its_study_reads_in_each_unicode_form():
