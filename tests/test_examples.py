@@ -149,8 +149,8 @@ def test_the_readmes_example_prints_what_plain_wide_networks_forget(tmp_path, mo
         richness, value, stderr = map(float, parts)
         steps, rate = training.steps, float(training.learning_rate)
         with threadpool_limits(1):  # threads only wait on each other at this size
-            real = [plain_forgetting(data, richness, rate, steps, seed) for seed in range(4)]
-        assert abs(value - np.mean(real)) < 4 * np.hypot(stderr, np.std(real, ddof=1) / 2)
+            real = [plain_forgetting(data, richness, rate, steps, seed) for seed in range(12)]
+        assert abs(value - np.mean(real)) < 4 * np.hypot(stderr, np.std(real, ddof=1) / 12**0.5)
 
 
 def plain_forgetting(data, richness, rate, steps, seed, width=2048):
