@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ..problem._arrays import Scalar, contract, divide
+from ._loops import when
 
 Vectors = Float[Array, "vector sample"]
 
@@ -60,7 +61,7 @@ class Basis(eqx.Module):
             return Extension(new, kept, divide(dropped, size))
 
         # Only the new rows pass through the branch: it would copy the whole basis.
-        return jax.lax.cond(worst > tolerance**2, extend, lambda: _no_extension(x, worst))
+        return when(worst > tolerance**2, extend, _no_extension(x, worst))
 
     def extended(self, extension: "Extension") -> "Basis":
         new, kept, left = extension
@@ -107,7 +108,7 @@ def grow_all(bases: Sequence[Basis], xs: Sequence[Vectors], tolerance: float) ->
 
     # Stacking copies the bases, so it happens only in the steps that extend one.
     needed = jnp.max(jnp.stack(worsts)) > tolerance**2
-    extensions = jax.lax.cond(needed, extend, lambda: [*map(_no_extension, xs, worsts)])
+    extensions = when(needed, extend, [*map(_no_extension, xs, worsts)])
     return tuple(map(Basis.extended, bases, extensions))
 
 

@@ -93,11 +93,6 @@ class Neurons(eqx.Module):
     layers: tuple[Activations, ...]
 
     @property
-    def wiring(self) -> InitialNetwork:
-        """Another name for `initial_network`."""
-        return self.initial_network
-
-    @property
     def network(self) -> Network:
         return self.initial_network.network
 

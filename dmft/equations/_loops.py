@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+import optax
+from jaxtyping import Array, Bool, Int, PyTree
 
 Carry = TypeVar("Carry")
 Tree = TypeVar("Tree")
@@ -14,6 +15,29 @@ Tree = TypeVar("Tree")
 
 def zeros(shapes: Tree, lead: tuple[int, ...] = ()) -> Tree:
     return jax.tree.map(lambda leaf: jnp.zeros(lead + leaf.shape, leaf.dtype), shapes)
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flag: Array) -> Array:
+    """Return `flag`; or under `vmap`, one flag that says whether any in the batch is set."""
+    return flag
+
+
+@any_in_batch.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags.any()), False
+
+
+def when(is_needed: Bool[Array, ""], compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """`compute()` if it is needed, and `otherwise` if not.
+
+    Under `vmap`, `lax.cond` always computes. This does so only if one of the batch needs it.
+    """
+    return jax.lax.cond(
+        any_in_batch(is_needed),
+        lambda: optax.tree.where(is_needed, compute(), otherwise),
+        lambda: otherwise,
+    )
 
 
 def repeat(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from ..equations._loops import lean_scan, repeat, zeros
+from ..equations._loops import any_in_batch, lean_scan, repeat, zeros
 from ..problem._problem import Problem
 from ..problem._status import Code, Status, code_if, note, success
 from ..rules._optimizer import OptState
@@ -51,17 +51,6 @@ def chunks_of(timeline: Timeline) -> tuple[Chunk, int, int]:
     longest = max(1, math.ceil(max(row[2] for row in rows)))
     columns = [np.array(column) for column in zip(*rows, strict=True)]
     return Chunk(*map(jnp.asarray, columns)), longest, max(1, span // longest)
-
-
-@jax.custom_batching.custom_vmap
-def _any_in_batch(flag: Array) -> Array:
-    """Return `flag`; or under `vmap`, one flag that says whether any in the batch is set."""
-    return flag
-
-
-@_any_in_batch.def_vmap
-def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _any_in_batch(flags.any()), False
 
 
 def runaway(problem: Problem) -> Array:
@@ -209,7 +198,7 @@ def _descend(
         return state, jnp.where(jnp.arange(longest) == index, code, carry[1])
 
     # Nothing after a failure is kept. Under `vmap`, the loop's length must stay one number.
-    length = jnp.where(_any_in_batch(status.ok), chunk.length, 0)
+    length = jnp.where(any_in_batch(status.ok), chunk.length, 0)
     state, codes = repeat(step, (state, jnp.zeros(longest, jnp.int32)), length, longest)
     worst = jnp.argmax(codes != Code.SUCCESS)
     status = note(status, codes[worst], chunk.phase, steps[worst])

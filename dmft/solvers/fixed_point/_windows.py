@@ -1,6 +1,7 @@
 """FixedPoint at one hidden layer, where the outputs are the only unknown: a window at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from ...equations._dynamics import Neurons, forward
 from ...equations._kernels import sample_kernels
+from ...equations._loops import when
 from ...equations._order_parameters import OrderParameters, Window
 from ...equations._saddle_point import distance, precondition
 from ...methods._evaluator import Passes
@@ -107,7 +109,7 @@ class _WindowedStep(BatchStep):
 
         # XLA moves a window's NTK out of the loop. Without this branch every step would form it.
         ahead = frozen(state.model_state)
-        ahead = jax.lax.cond(is_spent(ahead), solve, lambda ahead: ahead, ahead)
+        ahead = when(is_spent(ahead), functools.partial(solve, ahead), ahead)
 
         def converged_signal(outputs: Outputs) -> tuple[Outputs, Scalar]:
             # The value is the fixed point's and the tangent is the population's. That is implicit
