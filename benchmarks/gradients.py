@@ -69,6 +69,7 @@ def cost() -> None:
         "Causal, 3 layers": (descent, small, causal, short, 3),
         "Causal, paper, ReLU, Crossings": (relu(dmft.Crossings()), paper, causal, long, 1),
         "Causal, paper, ReLU, Smoothing": (relu(dmft.Smoothing()), paper, causal, long, 1),
+        "Causal, 10 examples, ReLU, 100 differences": (relu(None), small, causal, short, 1),
         "flow, paper": (functools.partial(flow, False), paper, causal, times, 1),
         "reverse_only flow, paper": (functools.partial(flow, True), paper, causal, times, 1),
     }
@@ -160,6 +161,8 @@ def bias_in(varied: str, network: dmft.MLP, tasks: list, training: Any, **option
 
     with warnings.catch_warnings(action="ignore"):
         found = dmft.gradient(dmft.analysis.forgetting, problem, start[varied], step=0.1, **options)
+    if found.bias is None:
+        return "no slope"
     return f"{100 * found.bias.value:+.0f} ± {100 * found.bias.stderr:.0f}"
 
 

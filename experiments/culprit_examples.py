@@ -34,7 +34,7 @@ def effect(examples: np.ndarray) -> dmft.Estimate:
     return without(examples).estimate(lambda a, b: forgetting(a).value - forgetting(b).value, whole)
 
 
-blame = dmft.gradient(forgetting, problem, jnp.ones(count), step=0.2)
+blame = dmft.gradient(forgetting, problem, jnp.ones(count), derivative=dmft.Crossings(), step=0.2)
 print(blame)
 whole = without(np.array([], int))
 singles = [effect(np.array([example])) for example in range(count)]

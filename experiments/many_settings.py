@@ -66,18 +66,24 @@ def score(settings: np.ndarray, tasks: list, solver: object, key: int) -> jax.Ar
     return objective(found)
 
 
+def tuned_for(count: int, setup: Callable, draw: int) -> dmft.analysis.Tuning:
+    given = dict(solver=search_solver, derivative=dmft.Crossings(), final_replicas=2)
+    with warnings.catch_warnings(action="ignore"):  # that more steps would go further
+        return dmft.tune(objective, setup, start, steps=count, key=draw, **given)
+
+
 def by_gradient(tasks: list, draw: int) -> Path:
     stamps = []
 
-    def stamped(settings: jax.Array) -> tuple:  # it is called once for each step
-        stamps.append(time.perf_counter())
+    def stamped(settings: jax.Array) -> tuple:
+        if isinstance(settings, jax.core.Tracer):  # once for each step, for its gradient
+            stamps.append(time.perf_counter())
         return problem(settings, tasks)
 
-    given = dict(solver=search_solver, derivative=dmft.Crossings(), final_replicas=2)
-    with warnings.catch_warnings(action="ignore"):  # that more steps would go further
-        tuned = dmft.tune(objective, stamped, start, steps=updates, key=draw, **given)
+    tuned = tuned_for(updates, stamped, draw)
+    stamps.append(time.perf_counter())
     held = [*np.asarray(tuned.path), np.asarray(tuned.settings)]
-    return [(stamp - stamps[0], at) for stamp, at in zip(stamps, held, strict=False)]
+    return [(stamp - stamps[0], at) for stamp, at in zip(stamps, held, strict=True)]
 
 
 def cma_es(loss: Callable, draw: int) -> Iterator[np.ndarray]:
@@ -120,11 +126,7 @@ searches = {
     "random search": lambda *given: without_gradient(random_search, *given),
 }
 warm_ups = dict(
-    gradient=lambda tasks: jax.grad(
-        lambda s: objective(
-            dmft.solve(*problem(s, tasks), search_solver, record=ENDS, derivative=dmft.Crossings())
-        )
-    )(jnp.asarray(start)),
+    gradient=lambda tasks: tuned_for(1, lambda s: problem(s, tasks), 0).settings,
     others=lambda tasks: compiled(start, tasks, search_solver, 0),
 )
 for name, warm_up in warm_ups.items():

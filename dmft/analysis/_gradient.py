@@ -15,7 +15,6 @@ from ..problem._status import SolveError
 from ..problem._training import above_zero
 from ..results._estimate import Estimate, mean_of
 from ..solvers._derivatives import Derivative
-from ..solvers._differentiated import BiasedDerivativeWarning
 from ..solvers._sampling import as_key
 from ..solvers._solver import Solver
 from ..training._record import Record
@@ -31,9 +30,11 @@ class Gradient:
         objective: the objective itself.
         predicted, measured: the objective's slope along the gradient, from the gradient and from
             a finite difference. `measured` is None where no solve nearby succeeded.
-        passed: whether the two agree.
+        passed: whether the two are shown to agree: the whole 95% interval of their gap is within
+            the tolerance.
         bias: `predicted` less `measured`, paired on the same draws, as a share of `measured`. It
-            is None where that is None or 0.
+            is None where that is None, or too near 0 to tell from it.
+        inconclusive: whether the check did not pass only because its error bar is too wide.
     """
 
     value: PyTree
@@ -43,6 +44,7 @@ class Gradient:
     measured: Estimate | None
     passed: bool
     bias: Estimate | None = None
+    inconclusive: bool = False
 
     def __str__(self) -> str:
         leaves = jax.tree.leaves_with_path(self.value), jax.tree.leaves(self.stderr)
@@ -51,7 +53,7 @@ class Gradient:
                 f"gradient{jax.tree_util.keystr(path)}: {Estimate(value, stderr, 1)}"
                 for (path, value), stderr in zip(*leaves, strict=True)
             ]
-        verdict = "passed" if self.passed else "FAILED"
+        verdict = "passed" if self.passed else "INCONCLUSIVE" if self.inconclusive else "FAILED"
         check = f"check {verdict}: slope {self.predicted}, finite difference {self.measured}"
         bias = [] if self.bias is None else [f"relative bias: {self.bias}"]
         return "\n".join([f"objective: {self.objective}", *lines, *bias, check])
@@ -73,7 +75,7 @@ def gradient(
     """Differentiate `objective(solve(*problem(settings)))`, with an error bar and a check.
 
     The check moves the settings along the gradient, each in proportion to its own size, and warns
-    if the objective does not change as predicted.
+    unless the objective is shown to change as predicted. It tests that one direction only.
 
     Args:
         objective: from a Solution to a number or an Estimate, such as `analysis.forgetting`.
@@ -84,7 +86,7 @@ def gradient(
         derivative: as for `solve`.
         draws: independent solves, whose scatter gives the error bars. `Exact` makes one.
         step: the largest relative move of a setting in the check.
-        tolerance: the relative disagreement that the check allows beyond its error bar.
+        tolerance: the relative disagreement that the check allows, its error bar included.
         key: a JAX key or an integer seed.
 
     Returns:
@@ -95,9 +97,7 @@ def gradient(
     draws = 1 if function.solver._exact else as_int(draws, "draws", minimum=2)
     keys = jax.random.split(as_key(key), draws)
     point, unravel = ravel_pytree(arrays)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", BiasedDerivativeWarning)  # the check measures it
-        found = [function.with_gradient(arrays, key) for key in keys]
+    found = [function.with_gradient(arrays, key) for key in keys]
     values = np.array([value for value, _ in found], float)
     slopes = np.array([ravel_pytree(slope)[0] for _, slope in found], float)
 
@@ -109,24 +109,39 @@ def gradient(
             for d, k, value in zip(directions, keys, values, strict=True)
         ]
     )
-    measured, passed, bias = None, False, None
-    if np.isfinite(differences).all():
-        measured, gap = _mean(differences[:, 0]), _mean(predicted - differences[:, 0])
-        allowed = tolerance * abs(measured.value) + abs(differences[:, 1].mean())
-        allowed += 16 * precision() * abs(values.mean()) / step
-        low, high = gap.interval(0.99)
-        passed = bool(low <= allowed and high >= -allowed)
-        if measured.value != 0:
-            # To first order, the scatter of a ratio of means is that of these numbers.
-            ratio = predicted.mean() / measured.value
-            bias = _mean(ratio - 1 + (predicted - ratio * differences[:, 0]) / measured.value)
+    rounding = 16 * precision() * abs(values.mean()) / step
+    check = _judge(predicted, differences, tolerance, rounding)
     mean = _mean(slopes)
     assert mean.stderr is not None
-    check = _mean(predicted), measured, passed, bias
     result = Gradient(unravel(mean.value), unravel(mean.stderr), _mean(values), *check)
-    if not passed:
+    if not result.passed:
         warnings.warn(_complaint(result), stacklevel=2)
     return result
+
+
+def _judge(
+    predicted: Float[np.ndarray, " draw"],
+    differences: Float[np.ndarray, "draw 2"],
+    tolerance: float,
+    rounding: float,
+) -> tuple[Estimate, Estimate | None, bool, Estimate | None, bool]:
+    """Return the fields of a `Gradient` from `predicted` on."""
+    if not np.isfinite(differences).all():
+        return _mean(predicted), None, False, None, False
+    slopes, truncation = differences.T
+    measured, gap, bias = _mean(slopes), _mean(predicted - slopes), None
+    # At a stationary point there is no slope to take a share of, only the difference's own error.
+    allowed = rounding + abs(truncation.mean())
+    if abs(measured.value) > allowed:
+        allowed = tolerance * abs(measured.value)
+        # To first order, the scatter of a ratio of means is that of these numbers.
+        ratio = predicted.mean() / measured.value
+        bias = _mean(ratio - 1 + (predicted - ratio * slopes) / measured.value)
+    # Noise counts against passing: a wide error bar shows nothing.
+    low, high = gap.interval(0.95)
+    passed = bool(-allowed <= low and high <= allowed)
+    may_agree = bool(low <= allowed and high >= -allowed)
+    return _mean(predicted), measured, passed, bias, may_agree and not passed
 
 
 def _mean(draws: Float[np.ndarray, "draw *shape"]) -> Estimate:
@@ -175,9 +190,17 @@ def _complaint(result: Gradient) -> str:
             "The gradient could not be checked: the solves on both sides of these settings failed. "
             "Pass a smaller `step`, or lower `learning_rate`."
         )
+    found = (
+        f"it predicts a slope of {result.predicted} along itself, and a finite difference finds "
+        f"{result.measured}"
+    )
+    if result.inconclusive:
+        return (
+            f"The gradient's check is inconclusive: {found}. Use more `draws` or `samples`, to "
+            "tell whether they agree within `tolerance`."
+        )
     return (
-        f"The gradient fails its check: it predicts a slope of {result.predicted} along itself, "
-        f"and a finite difference finds {result.measured}. Likely causes are an array of settings "
-        "under a kinked activation (try `derivative=dmft.Differences()`), an objective with steps "
-        "(such as accuracy), and training at the edge of stability."
+        f"The gradient fails its check: {found}. Likely causes are the bias of `Crossings` or "
+        "`Smoothing` (leave out `derivative=`), an objective with steps (such as accuracy), "
+        "training at the edge of stability, and a `step` over which the objective bends."
     )

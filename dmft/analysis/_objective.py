@@ -12,12 +12,13 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from ..problem._arrays import Scalar, real
+from ..problem._checks import check
 from ..problem._networks import Network
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ..solvers._derivatives import Derivative
+from ..solvers._derivatives import Derivative, Differences, can_jump
 from ..solvers._solve import solve
 from ..solvers._solver import Solver
 from ..solvers.causal._solver import Causal
@@ -35,6 +36,7 @@ class Objective:
     """It takes the settings' arrays; `fixed` is the rest of them, such as a Module's functions.
 
     Nothing here is jitted but the core of `solve`, so its checks run and its rank can grow.
+    `is_forward` says that the gradient is cheaper in forward mode.
     """
 
     quantity: Quantity
@@ -43,15 +45,19 @@ class Objective:
     solver: Solver
     record: Record
     derivative: Derivative | None
+    is_forward: bool = False
 
     def settings(self, arrays: PyTree) -> PyTree:
         return eqx.combine(arrays, self.fixed)
 
-    def solution(self, arrays: PyTree, key: PRNGKeyArray) -> Solution:
+    def parts(self, arrays: PyTree) -> tuple[Network, Task | Sequence[Task], Training]:
         parts = self.problem(self.settings(arrays))
         if not isinstance(parts, tuple | list) or len(parts) != 3:
             raise TypeError("`problem(settings)` must return (network, tasks, training)")
-        network, tasks, training = parts
+        return parts
+
+    def solution(self, arrays: PyTree, key: PRNGKeyArray) -> Solution:
+        network, tasks, training = self.parts(arrays)
         if isinstance(training, GradientFlow):
             training = dataclasses.replace(training, reverse_only=True)
         options: dict[str, Any] = dict(record=self.record, derivative=self.derivative)
@@ -68,7 +74,8 @@ class Objective:
         return self.score(self.solution(arrays, key))
 
     def with_gradient(self, arrays: PyTree, key: PRNGKeyArray) -> tuple[Scalar, PyTree]:
-        value, gradient = jax.value_and_grad(self)(arrays, key)
+        differentiate = jax.jacfwd if self.is_forward else jax.grad
+        gradient, value = differentiate(lambda at: (self(at, key),) * 2, has_aux=True)(arrays)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((value, gradient))):
             raise FloatingPointError(
                 "The solve succeeded, but the objective or its gradient is not finite. Look in "
@@ -99,4 +106,28 @@ def objective_of(
     if not jax.tree.leaves(arrays):
         raise ValueError("`settings` holds no real number to differentiate")
     solver = Causal(replicas=_REPLICAS) if solver is None else solver
-    return Objective(quantity, problem, fixed, solver, record, derivative), arrays
+    function = Objective(quantity, problem, fixed, solver, record, derivative)
+    return dataclasses.replace(function, is_forward=_fans_out(function, arrays)), arrays
+
+
+def count_entries(tree: PyTree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def _fans_out(function: Objective, arrays: PyTree) -> bool:
+    """Whether the solve is differenced in more entries than the settings have.
+
+    So it is when one number makes a whole schedule: forward mode then takes two solves, where
+    reverse mode would take two for each step.
+    """
+    if function.solver._exact or not isinstance(function.derivative, Differences | None):
+        return False
+
+    def probe(arrays: PyTree) -> tuple[None, bool]:
+        parts = function.parts(arrays)
+        check(*parts)
+        moving = eqx.filter(parts, lambda leaf: isinstance(leaf, jax.core.Tracer))
+        is_differenced = function.derivative or can_jump(parts[0], parts[2], function.solver)
+        return None, bool(is_differenced) and count_entries(moving) > count_entries(arrays)
+
+    return jax.jvp(probe, (arrays,), (arrays,), has_aux=True)[2]

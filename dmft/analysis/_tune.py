@@ -1,25 +1,32 @@
 """Settings chosen by gradient descent on a function of the Solution."""
 
+import contextlib
 import dataclasses
+import functools
+import itertools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from ..problem._arrays import Scalar, as_int
 from ..problem._status import SolveError
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ..solvers._derivatives import Derivative
+from ..solvers._derivatives import DOZENS, Derivative, OnePass
 from ..solvers._sampling import as_key
 from ..solvers._solver import Solver
 from ..training._record import Record
 from ._bounds import as_bounds
-from ._objective import Objective, Quantity, Setup, objective_of
+from ._objective import Objective, Quantity, Setup, count_entries, objective_of
+
+Result = TypeVar("Result")
 
 _MOST_RETREATS = 8
 
@@ -34,7 +41,9 @@ class Tuning:
         improvement: `initial_score` less `score`, paired on the same draws.
         history: the objective before each step, on that step's draws.
         path: the settings before each step, with a leading step axis.
-        retreats: how often a step was halved because the solve at its end failed.
+        retreats: how often a step was halved because it did not lower the objective, or because
+            the solve at its end failed.
+        refused: how many steps were not taken at all, as no halving of them would do.
     """
 
     settings: PyTree
@@ -45,6 +54,7 @@ class Tuning:
     history: Float[Array, " step"]
     path: PyTree
     retreats: int
+    refused: int = 0
 
     def __str__(self) -> str:
         return (
@@ -70,11 +80,14 @@ def tune(
 ) -> Tuning:
     """Minimise `objective(solve(*problem(settings)))`, starting from `settings`.
 
-    Every step solves on new draws, so that the settings cannot fit the noise. It warns if the
-    slope is still steep at the end.
+    Every step solves on new draws, so that the settings cannot fit the noise. Each is verified on
+    the true dynamics, and on other draws than gave its gradient: it is halved until it does not
+    raise the objective, or else left out. It warns if the slope is still steep at the end.
 
     Args:
-        objective, problem, settings, solver, record, derivative: as for `dmft.gradient`.
+        objective, problem, settings, solver, record: as for `dmft.gradient`.
+        derivative: as for `solve`. But by default, more than 32 settings get `Crossings` where it
+            serves and `Smoothing` elsewhere, since a verified step needs only a rough direction.
         bounds: "positive", (low, high) with None for an open end, or those arranged like the
             settings, such as a dict for some of them. A setting with one bound moves in its
             logarithm, and one with two in its logit.
@@ -92,6 +105,8 @@ def tune(
     from rich.progress import Progress
 
     function, start = objective_of(objective, problem, settings, solver, record, derivative)
+    if derivative is None and count_entries(start) > DOZENS:
+        function = dataclasses.replace(function, derivative=OnePass(), is_forward=False)
     steps, judge = as_int(steps, "steps"), _with_replicas(function, final_replicas)
     limits = jax.tree.unflatten(jax.tree.structure(start), as_bounds(bounds, start))
     free = jax.tree.map(lambda leaf, limit: limit.free(leaf), start, limits)
@@ -104,25 +119,27 @@ def tune(
         value, gradient = function.with_gradient(arrays, key)
         return value, pull_back(gradient)[0]
 
-    def advance(free: PyTree, move: PyTree, attempt: Any) -> tuple[PyTree, Any, int]:
-        """The longest of move, move / 2, … at whose end `attempt` succeeds."""
+    def advance(
+        free: PyTree, move: PyTree, key: PRNGKeyArray, finish: Callable[[PyTree], Result]
+    ) -> tuple[PyTree, Result, int]:
+        """Take the longest of move, move / 2, … that is no worse, and at whose end all succeeds."""
+        here = function(bounded(free), key)
         for halvings in range(_MOST_RETREATS):
-            try:
-                trial = optax.tree.add_scale(free, 0.5**halvings, move)
-                return trial, attempt(trial), halvings
-            except (SolveError, FloatingPointError):
-                continue
-        return free, attempt(free), _MOST_RETREATS
+            trial = optax.tree.add_scale(free, 0.5**halvings, move)
+            with contextlib.suppress(SolveError, FloatingPointError):
+                if function(bounded(trial), key) <= here:
+                    return trial, finish(trial), halvings
+        return free, finish(free), _MOST_RETREATS
 
     if optimizer is None:
         optimizer = optax.adam(optax.cosine_decay_schedule(0.2, steps), 0.7, 0.95, eps=1e-15)
     optimizer = optax.with_extra_args_support(optimizer)
-    final_key, *keys = jax.random.split(as_key(key), steps + 1)
+    final_key, *keys = jax.random.split(as_key(key), steps + 2)
     state, (value, gradient) = optimizer.init(free), descend(free, keys[0])
-    history, path, slopes, retreats = [], [], [], 0
+    history, path, slopes, retreats = [], [], [], []
     with Progress(console=Console(stderr=True), disable=not progress) as display:
         bar = display.add_task("Tuning", total=steps)
-        for number, now in enumerate(keys):
+        for number, (now, then) in enumerate(itertools.pairwise(keys)):
             history.append(value)
             path.append(bounded(free))
             slopes.append(ravel_pytree(gradient)[0])
@@ -135,16 +152,17 @@ def tune(
                 value_fn=lambda free, now=now: function(bounded(free), now),
             )
             if number + 1 < steps:
-                then = keys[number + 1]
-                free, (value, gradient), back = advance(free, move, lambda f, k=then: descend(f, k))
+                next_gradient = functools.partial(descend, key=then)
+                free, (value, gradient), back = advance(free, move, then, next_gradient)
             else:
                 free, tuned, back = advance(
-                    free, move, lambda f: judge.solution(bounded(f), final_key)
+                    free, move, then, lambda f: judge.solution(bounded(f), final_key)
                 )
-            retreats += back
+            retreats.append(back)
             display.update(bar, advance=1, description=f"Tuning: {float(value):.5g}")
 
-    _warn_if_falling(jnp.stack(slopes))
+    is_refused = np.array(retreats) == _MOST_RETREATS
+    _warn_if_steep(jnp.stack(slopes), is_refused)
     initial = judge.solution(start, final_key)
     return Tuning(
         settings=function.settings(bounded(free)),
@@ -154,18 +172,29 @@ def tune(
         improvement=initial.estimate(lambda a, b: function.score(a) - function.score(b), tuned),
         history=jnp.stack(history),
         path=jax.tree.map(lambda *values: jnp.stack(values), *path),
-        retreats=retreats,
+        retreats=sum(retreats),
+        refused=int(is_refused.sum()),
     )
 
 
-def _warn_if_falling(slopes: Float[Array, "step setting"]) -> None:
-    late = jnp.linalg.norm(slopes[-max(1, len(slopes) // 4) :].mean(axis=0))
-    if late > jnp.linalg.norm(slopes, axis=1).max() / 2:
-        warnings.warn(
-            "The objective was still falling steeply when tuning ended: raise `steps`, or go on "
-            "from the settings that it reached.",
-            stacklevel=3,
+def _warn_if_steep(
+    slopes: Float[Array, "step setting"], is_refused: Bool[np.ndarray, " step"]
+) -> None:
+    late = slice(-max(1, len(slopes) // 4), None)
+    if jnp.linalg.norm(slopes[late].mean(axis=0)) <= jnp.linalg.norm(slopes, axis=1).max() / 2:
+        return
+    if is_refused[late].mean() > 0.5:
+        text = (
+            "Tuning stalled: the gradient is steep, but steps along it do not lower the objective. "
+            "Try `derivative=dmft.Differences()`, more `samples`, or `bounds` that keep the "
+            "learning rate below the edge of stability."
         )
+    else:
+        text = (
+            "The objective was still falling steeply when tuning ended: raise `steps`, or go on "
+            "from the settings that it reached."
+        )
+    warnings.warn(text, stacklevel=3)
 
 
 def _with_replicas(function: Objective, replicas: int) -> Objective:

@@ -19,8 +19,8 @@ from ..problem._spaces import Space
 class Method(eqx.Module):
     """A change to training. Override the hooks that it needs, and pass an instance as
     `GradientDescent(method=)`. It then runs in `Causal`, `FiniteWidth` and, at one hidden layer,
-    `FixedPoint`. Its array fields can be differentiated like any other setting; but autodiff
-    misses what a jump in a hook contributes, so check such a gradient with `dmft.gradient`.
+    `FixedPoint`. Its array fields can be differentiated like any other setting. That is done by
+    differences, since a hook may jump.
 
     `parameters`, `gradient` and `update` are dicts of arrays (weight_1, bias_1, …, readout and
     output_bias) in unit coordinates: a weight is θ₀ + γ s û, with s = 1/√width between hidden

@@ -1,10 +1,9 @@
-"""What a solve says or refuses only when it is differentiated.
+"""The memory that a solve needs only when it is differentiated.
 
 The check is the derivative rule of a function that does nothing else. It stands outside the
-compiled core, whose own rule is traced only once for each shape.
+compiled core, which is traced only once for each shape.
 """
 
-import warnings
 from collections.abc import Callable
 
 import equinox as eqx
@@ -13,48 +12,30 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import JaxprTracer
 from jaxtyping import Array, PyTree
 
-from ..problem._problem import Problem
 from ..problem._training import GradientFlow
 from ..training._driver import begin, chunks_of
 from ..training._record import Record, Timeline
-from ._budget import integrator_copies, record_bytes, refuse_if_too_large
+from ._budget import integrator_copies, refuse_if_too_large
 from ._compiled import bounded_jit
 from ._derivatives import Differences, Policy
 from ._sharding import at_once, on_cpu
 from ._stages import Settings, earlier_states, prepare
 
 
-class BiasedDerivativeWarning(UserWarning):
-    """A derivative is approximate, and the user has not chosen it."""
+def is_reversed(tangents: PyTree) -> bool:
+    """Reverse mode only records what is done to the tangents, to run it backwards later."""
+    return any(isinstance(leaf, JaxprTracer) for leaf in jax.tree.leaves(tangents))
 
 
 def when_differentiated(
-    settings: Settings,
-    problem: Problem,
-    record: Record,
-    timeline: Timeline,
-    policy: Policy | None,
-    size: float,
+    settings: Settings, record: Record, timeline: Timeline, policy: Policy | None, size: float
 ) -> None:
-    """Warn of a biased derivative, and refuse a gradient that cannot fit. `size` is the solve's."""
+    """Refuse a gradient that cannot fit. `size` is the solve's."""
 
     def check(direction: PyTree) -> None:
-        if policy is not None:
-            if caution := policy.caution(direction):
-                warnings.warn(caution, BiasedDerivativeWarning, stacklevel=1)
-            routes = policy.routes(direction)
-            differenced = [along for way, along in routes.items() if isinstance(way, Differences)]
-            entries = sum(leaf.size for leaf in jax.tree.leaves(differenced))
-            records = record_bytes(problem, record, timeline, settings[3]._replicas)
-            refuse_if_too_large(
-                size + 2 * entries * records,
-                f"That is with two solves' records for each of {entries:,} differenced settings. "
-                "Record less, or choose another `derivative=`.",
-            )
-            if len(differenced) == len(routes):
-                return
-        # Reverse mode only records what is done to the tangents, to run it backwards later.
-        if any(isinstance(leaf, JaxprTracer) for leaf in jax.tree.leaves(direction)):
+        if policy and all(isinstance(way, Differences) for way in policy.routes(direction)):
+            return
+        if is_reversed(direction):
             shorter = (
                 "`reverse_only=True` with a low `max_steps`" if timeline.flow else "fewer steps"
             )

@@ -10,132 +10,145 @@ gradient's sign. So both are differenced too.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from ..equations._lazy import typical_field
-from ..problem._arrays import contract, divide
 from ..problem._status import Code, code_if, note
 from ..results._solution import Solution
-from ._derivatives import Crossings, Derivative, Differences, Policy, Smoothing, is_input
+from ..training._record import Record, Timeline
+from ._both_modes import tangent_by_differences
+from ._budget import available_bytes
+from ._derivatives import Crossings, Derivative, Differences, Policy, Smoothing, can_smooth
+from ._differences import Neighbours
+from ._differentiated import is_reversed
+from ._sharding import is_spread, on_cpu
 from ._stages import Settings
 from .causal._crossings import CrossingCausal
 
-Core = Callable[[Settings, PRNGKeyArray], Solution]
-
 _STEP = 0.08  # relative: wide enough that many neurons cross their kink
 _SMOOTH_STEP = 0.02
-_STEP_FROM_ZERO = 0.01
-# Settings of a running mean, whose time scale is 1 / (1 − value).
-_DECAYS = (".momentum", "['momentum']", "['decay']", "['b1']", "['b2']")
+_MOST_AT_ONCE = 64
+
+
+class KinkedSolve(eqx.Module):
+    """A solve with a derivative rule of its own.
+
+    The rule stands outside the compiled core, so that it can raise like any Python function.
+
+    Attributes:
+        core: the compiled solve. Given a way, it solves that way's `stand_in`.
+        work, size: one solve's multiply-adds and bytes.
+    """
+
+    core: Callable[[Settings, Record, Timeline, Derivative | None, PRNGKeyArray], Solution]
+    record: Record
+    timeline: Timeline
+    policy: Policy
+    work: float
+    size: float
+    throw: bool
+
+    def __call__(self, settings: Settings, key: PRNGKeyArray) -> Solution:
+        return _solve(settings, key, self)
+
+    def refuse_if_costly(self, differences: int) -> None:
+        self.policy.refuse_if_costly(differences, self.work)
+
+    def at_once(self) -> int | None:
+        """A CPU is fastest with one population in cache; an accelerator takes what fits."""
+        if on_cpu() or is_spread():
+            return None
+        return max(1, min(_MOST_AT_ONCE, int(available_bytes() / (4 * self.size))))
 
 
 @eqx.filter_custom_jvp
-def through_kinks(settings: Settings, key: PRNGKeyArray, *, core: Core, policy: Policy) -> Solution:
-    return core(settings, key)
+def _solve(settings: Settings, key: PRNGKeyArray, solve: KinkedSolve) -> Solution:
+    return solve.core(settings, solve.record, solve.timeline, None, key)
 
 
-@through_kinks.def_jvp
-def _jvp(
-    primals: PyTree, tangents: PyTree, *, core: Core, policy: Policy
-) -> tuple[Solution, Solution | None]:
-    (settings, key), again = primals, functools.partial(through_kinks, core=core, policy=policy)
+@_solve.def_jvp
+def _jvp(primals: PyTree, tangents: PyTree) -> tuple[Solution, Solution | None]:
+    settings, key, solve = primals
+    routes = solve.policy.routes(tangents[0])
+    differenced = {way: along for way, along in routes.items() if isinstance(way, Differences)}
+    if is_reversed(
+        [*differenced.values()]
+    ):  # the backward pass would refuse too, but after a solve
+        solve.refuse_if_costly(sum(x.size for x in jax.tree.leaves([*differenced.values()])))
+
     solution, parts, ok = None, [], jnp.array(True)
-    for way, along in policy.routes(tangents[0]).items():
-        chosen = jax.tree.map(lambda x: x is not None, along, is_leaf=lambda x: x is None)
-        given = *_split(settings, chosen), along, key
-        if isinstance(way, Differences):
-            part, fine = _by_differences(way, again, *given)
-        else:
-            part, found = _by_autodiff(way, core, *given)
-            fine = found.status.ok
+    for way, along in routes.items():
+        if way not in differenced:
+            part, found = _by_autodiff(way, solve, settings, along, key)
+            parts.append(part)
+            ok &= found.status.ok
             if isinstance(way, Crossings):  # its values are the true ones, which saves a solve
                 solution = found
-        parts.append(part)
-        ok &= fine
-    solution = again(settings, key) if solution is None else solution
+    solution = solve(settings, key) if solution is None else solution
+    for way, along in differenced.items():
+        share = way.step or (_STEP if settings[0]._is_kinked else _SMOOTH_STEP)
+        around = Neighbours(
+            solve,
+            *_split(settings, along),
+            key,
+            solution,
+            share=share,
+            is_boosted=way.step is None,
+            phases=len(solve.timeline.marks),
+            at_once=solve.at_once(),
+            throw=solve.throw,
+            refuse=solve.refuse_if_costly,
+        )
+        parts.append(tangent_by_differences(around, along))
     tangent = jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts) if parts else None
     status = note(solution.status, code_if(~ok, Code.NO_DERIVATIVE))
     return dataclasses.replace(solution, status=status), tangent
 
 
-def _split(settings: Settings, chosen: PyTree) -> tuple[PyTree, PyTree]:
+def _split(settings: Settings, along: PyTree) -> tuple[PyTree, PyTree]:
+    """Return the settings that have a tangent, and the others."""
+
     def side(keep: bool) -> PyTree:
         return jax.tree.map(
-            lambda x, c: x if c == keep else None, settings, chosen, is_leaf=lambda x: x is None
+            lambda x, t: x if (t is not None) == keep else None,
+            settings,
+            along,
+            is_leaf=lambda x: x is None,
         )
 
     return side(True), side(False)
 
 
-def _floats(solution: Solution) -> tuple[Solution, Array]:
-    return eqx.filter(solution, eqx.is_inexact_array), solution.status.ok
-
-
-def _by_differences(
-    way: Differences, core: Core, varied: PyTree, rest: PyTree, along: PyTree, key: PRNGKeyArray
-) -> tuple[Solution, Array]:
-    point, unravel = ravel_pytree(varied)
-    # A scale enters by its square, so at 0 its derivative is 0. The richness enters by its size,
-    # since neurons stick at a kink whichever way they move, so its derivative at 0 is one-sided.
-    even = jax.tree.map_with_path(
-        lambda path, leaf: jnp.full(
-            leaf.shape, float(path[0].idx == 0 and len(path) == 2 and path[1].name != "richness")
-        ),
-        varied,
-    )
-    share = way.step or (_STEP if rest[0]._is_kinked else _SMOOTH_STEP)
-    step = jax.lax.stop_gradient(share * ravel_pytree(jax.tree.map_with_path(_size, varied))[0])
-    up = jnp.where(point == 0, _STEP_FROM_ZERO * (1 - ravel_pytree(even)[0]), step)
-    count = len(point)
-
-    def moved(number: Array) -> tuple[Solution, Array]:
-        entry = number % count
-        move = jnp.where(number < count, up[entry], -step[entry])
-        return _floats(core(eqx.combine(unravel(point.at[entry].add(move)), rest), key))
-
-    solutions, ok = jax.lax.map(moved, jnp.arange(2 * count))
-    rates = divide(ravel_pytree(along)[0], up + step)
-
-    def slope(values: Array) -> Array:
-        return contract("k,k...->...", rates, values[:count] - values[count:])
-
-    return jax.tree.map(slope, solutions), ok.all()
-
-
-def _size(path: tuple, value: Array) -> Array:
-    """Return what a difference's step is relative to."""
-    if is_input(path):  # a step in proportion to a faint pixel would carry no neuron across
-        return jnp.full_like(value, jnp.sqrt(jnp.mean(value**2)))
-    is_decay = jax.tree_util.keystr(path).endswith(_DECAYS)
-    return jnp.where(is_decay & (value > 0.5) & (value < 1), 1 - value, jnp.abs(value))
-
-
 def _by_autodiff(
-    way: Derivative, core: Core, varied: PyTree, rest: PyTree, along: PyTree, key: PRNGKeyArray
+    way: Derivative, solve: KinkedSolve, settings: Settings, along: PyTree, key: PRNGKeyArray
 ) -> tuple[Solution, Solution]:
     """Return the tangent, and the solution of the dynamics that were differentiated."""
-    if rest[0]._is_max_pooled and rest[3]._pooled:
+    varied, rest = _split(settings, along)
+
+    def floats(varied: PyTree) -> tuple[Solution, Solution]:
+        found = solve.core(eqx.combine(varied, rest), solve.record, solve.timeline, way, key)
+        return eqx.filter(found, eqx.is_inexact_array), found
+
+    return jax.jvp(floats, (varied,), (along,), has_aux=True)[1:]
+
+
+def stand_in(settings: Settings, way: Derivative | None) -> Settings:
+    """Return the settings whose plain autodiff is this way's derivative."""
+    network, tasks, training, solver, start = settings
+    if isinstance(way, Crossings):
+        solver = CrossingCausal(**vars(solver))
+    elif isinstance(way, Smoothing) and not can_smooth(network, solver):
         raise ValueError(
-            "Through max-pooling, the limit can be differentiated only by differences: pass "
-            '`derivative=dmft.Differences()`, or use `pooling="average"`'
+            "Through max-pooling, the limit can be differentiated only by differences: leave out "
+            '`derivative=`, or use `pooling="average"`'
         )
-
-    def stand_in(varied: PyTree) -> tuple[Solution, Solution]:
-        network, tasks, training, solver, start = eqx.combine(varied, rest)
-        if not isinstance(way, Smoothing):
-            solver = CrossingCausal(**vars(solver))
-        elif network.activation.kinked:
-            x = jnp.concatenate([task.x.ravel() for task in tasks])
-            activation = network.activation.smoothed(way.width * typical_field(network, x))
-            network = eqx.tree_at(lambda n: n.activation, network, activation)
-        found = core((network, tasks, training, solver, start), key)
-        return _floats(found)[0], found
-
-    return jax.jvp(stand_in, (varied,), (along,), has_aux=True)[1:]
+    elif isinstance(way, Smoothing) and network.activation.kinked:
+        x = jnp.concatenate([task.x.ravel() for task in tasks])
+        activation = network.activation.smoothed(way.width * typical_field(network, x))
+        network = eqx.tree_at(lambda n: n.activation, network, activation)
+    return network, tasks, training, solver, start

@@ -23,14 +23,14 @@ from ._budget import record_advice, record_bytes, refuse_if_too_large
 from ._capabilities import Request, as_solved, check_capabilities, in_cheapest_space
 from ._compiled import bounded_jit, make_room_to_compile
 from ._continuing import checkpoint_of, continuing, with_method_states, with_optimizer_state
-from ._derivatives import Derivative, Policy, is_differenced, policy_of
+from ._derivatives import Derivative, Differences, can_jump, policy_of
 from ._differentiated import when_differentiated
 from ._divergence import warn_if_weights_ran_away, with_cause
-from ._kinks import through_kinks
+from ._kinks import KinkedSolve, stand_in
 from ._refine import refined
 from ._sampling import as_key
 from ._second_order import first_order_only
-from ._segments import Monitor, solve_in_segments
+from ._segments import Monitor, solve_in_segments, work_of
 from ._sharding import check_mesh
 from ._solver import Solver
 from ._stages import Settings, conclude, prepare, train_narrower, train_replicas, with_settings
@@ -72,8 +72,9 @@ def solve(
             on, and with it the stream of minibatches, so that two solves equal one. By default it
             starts afresh, with a warning that False silences. Methods always keep what they hold.
         derivative: how arrays of settings are differentiated where training has kinks, as under
-            ReLU: `Differences()`, `Crossings()` or `Smoothing()`. By default up to 32 entries are
-            differenced, and more get one of the other two, with a warning about its bias.
+            ReLU. By default they are differenced, and a gradient that would take over 3 × 10¹²
+            multiply-adds is refused. `Differences()` lifts that limit. `Crossings()` and
+            `Smoothing()` take one backward pass, and are biased.
         throw: whether a failure raises `SolveError`. If not, it is in `Solution.status`, and the
             records from the failure on are NaN.
         progress: whether a long solve shows a bar, on a terminal or in a notebook. There is none
@@ -131,14 +132,17 @@ def solve_under(
             settings = network, tasks, training, solver, checkpoint
             shapes, marks, notes, size = _plan(settings, record)
             policy = policy_of(derivative, solver, shapes, record)
-            when_differentiated(settings, shapes, record, marks, policy, size)
+            when_differentiated(settings, record, marks, policy, size)
             if long := solve_in_segments(settings, shapes, record, marks, key, monitor):
                 solver, solution = long
                 return dataclasses.replace(solution, notes=solver._check(shapes, record))
+            if policy is None:
+                solution = _solve(settings, record, marks, None, key)
+            else:
+                cost = work_of(solver, shapes, record, marks), size
+                solution = KinkedSolve(_solve, record, marks, policy, *cost, throw)(settings, key)
+            solution = dataclasses.replace(solution, notes=notes)
             # One program cannot grow its rank, but it is short: starting again costs little.
-            solution = dataclasses.replace(
-                _solve(settings, record, marks, policy, key), notes=notes
-            )
             larger = solver._enlarged(shapes)
             if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
                 return solution
@@ -158,7 +162,7 @@ def solve_under(
     warn_if_weights_ran_away(solution, training)
     if solver._pooled:
         warn_if_far_from_the_limit(solution, is_extrapolated=solver._extrapolates)
-    differenced = is_differenced(network, training)
+    differenced = can_jump(network, training, solver) or isinstance(derivative, Differences)
     solution = first_order_only(solution, solver._first_order_only(network, differenced))
     return guarded(solution, solution.status.ok, _raise, solution.status) if throw else solution
 
@@ -202,7 +206,7 @@ _assemble = bounded_jit(assemble)  # for its cache of traces
 
 @bounded_jit
 def _solve(
-    settings: Settings, record: Record, marks: Timeline, policy: Policy | None, key: PRNGKeyArray
+    settings: Settings, record: Record, marks: Timeline, way: Derivative | None, key: PRNGKeyArray
 ) -> Solution:
     def core(settings: Settings, key: PRNGKeyArray) -> Solution:
         problem, origin = prepare(settings, record, key)
@@ -211,11 +215,7 @@ def _solve(
         return conclude(settings, problem, origin, runs, record, marks)
 
     make_room_to_compile()  # here, so that a warm solve does not pay for it
-    if policy is None:
-        solution = core(settings, key)
-    else:
-        solution = through_kinks(settings, key, core=core, policy=policy)
-    return with_settings(solution, settings, record, key)
+    return with_settings(core(stand_in(settings, way), key), settings, record, key)
 
 
 def _is(status: Status, code: Code) -> bool:

@@ -7,6 +7,7 @@ from cases import DESCENT, ENDS, approx, random_tasks, reference
 
 import dmft
 from dmft.analysis import average, forgetting
+from dmft.analysis._gradient import _judge
 from dmft.theories import similarity
 
 TASKS = random_tasks()
@@ -61,6 +62,34 @@ def test_a_wrong_gradient_gets_a_warning():
     assert float(found.bias) == approx(-0.5, abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("bias", "noise", "passed", "inconclusive"),
+    [
+        (0.02, 0.02, True, False),
+        (0.18, 0.02, False, False),
+        (-0.18, 0.15, False, True),
+        (0.0, 0.5, False, True),
+    ],
+)
+def test_neither_noise_nor_curvature_lets_a_biased_gradient_pass(bias, noise, passed, inconclusive):
+    predicted = 1 + bias + noise * np.array([1, -1] * 4)
+    differences = np.tile([1, 0.15], (8, 1))
+    _, _, is_passed, found, is_inconclusive = _judge(predicted, differences, 0.1, 1e-6)
+    assert (is_passed, is_inconclusive) == (passed, inconclusive)
+    assert float(found) == approx(bias, abs=1e-6)
+
+
+def test_one_number_that_makes_a_long_schedule_takes_one_difference(monkeypatch):
+    """Entry by entry, it would be refused."""
+    monkeypatch.setattr("dmft.solvers._derivatives._MOST_WORK", 0)
+
+    def problem(peak):
+        rates = peak * jnp.linspace(1, 0, 40)
+        return dmft.MLP(), TASKS, dmft.GradientDescent(learning_rate=rates, steps=20)
+
+    assert dmft.gradient(average, problem, 0.5, solver=dmft.Causal(samples=1024, replicas=1)).passed
+
+
 def test_a_gradient_that_is_not_finite_is_an_error():
     with pytest.raises(FloatingPointError, match="not finite"):
         dmft.gradient(lambda s: jnp.sqrt(0 * s.loss.sum()), one_step, 1.0, solver=dmft.Exact())
@@ -87,13 +116,40 @@ def test_tuning_keeps_within_bounds(bounds, best):
     assert best == 2 or tuned.path["rate"].max() < best
 
 
-def test_a_step_into_divergence_is_halved():
+def test_a_step_is_halved_until_it_lowers_the_objective():
+    """The rate would become e¹⁶, which diverges. From e⁸ down to e² it is worse than at 1."""
     optimizer = optax.chain(optax.scale_by_sign(), optax.scale(-16))
-    tuned = dmft.tune(
-        average, one_step, 1.0, bounds="positive", steps=1, optimizer=optimizer, **QUIET
-    )
-    assert tuned.retreats == 1
-    assert tuned.improvement.value < 0
+    with pytest.warns(UserWarning, match="still falling"):
+        tuned = dmft.tune(
+            average, one_step, 1.0, bounds="positive", steps=1, optimizer=optimizer, **QUIET
+        )
+    assert tuned.retreats == 4
+    assert tuned.settings == approx(np.e)
+    assert tuned.improvement.value > 0
+
+
+def test_a_gradient_of_the_wrong_sign_moves_nothing():
+    def reversed_slope(rate):
+        return one_step(2 * jax.lax.stop_gradient(rate) - rate)
+
+    with pytest.warns(UserWarning, match="stalled"):
+        tuned = dmft.tune(average, reversed_slope, 1.0, steps=3, **QUIET)
+    assert (tuned.refused, tuned.settings) == (3, 1)
+
+
+@pytest.mark.slow
+def test_many_settings_are_tuned_in_one_pass_each(monkeypatch):
+    monkeypatch.setattr("dmft.solvers._derivatives._MOST_WORK", 0)
+
+    def problem(rates):
+        return dmft.MLP(), TASKS, dmft.GradientDescent(learning_rate=rates, steps=20)
+
+    options = dict(solver=dmft.Causal(samples=256, replicas=4), final_replicas=4, progress=False)
+    with pytest.warns(UserWarning, match="still falling"):
+        tuned = dmft.tune(
+            average, problem, jnp.full(40, 0.02), bounds="positive", steps=3, **options
+        )
+    assert tuned.improvement.interval()[0] > 0
 
 
 @pytest.mark.slow

@@ -145,15 +145,17 @@ def test_going_on_from_a_file_equals_one_solve_with_decay_and_a_method(tmp_path)
 def test_gradients_through_max_pooling_count_the_changes_of_position():
     tasks = images((6, 6, 2))
 
-    def loss(richness, tasks=tasks):
+    def loss(richness, tasks=tasks, **options):
         network = dmft.CNN(depth=1, activation="tanh", batch_norm=False, richness=richness)
         solver = dmft.Causal(samples=512, replicas=2)
-        return dmft.solve(network, tasks, STEPS, solver, record=ENDS).loss[-1].mean()
+        return dmft.solve(network, tasks, STEPS, solver, record=ENDS, **options).loss[-1].mean()
 
     expected = (loss(3.6) - loss(2.4)) / 1.2
     assert jax.grad(loss)(3.0) == approx(expected, rel=0.05)
     with pytest.raises(ValueError, match="Through max-pooling"):
-        jax.grad(lambda x: loss(3.0, dmft.Task(x, tasks[0].y)))(tasks[0].x)
+        jax.grad(lambda x: loss(3.0, dmft.Task(x, tasks[0].y), derivative=dmft.Smoothing()))(
+            tasks[0].x
+        )
 
 
 def test_an_optimiser_without_a_limit_is_refused():

@@ -1,4 +1,4 @@
-"""The choice of how to differentiate through a kink: its defaults, warnings and refusals."""
+"""The choice of how to differentiate through a kink: its defaults and refusals."""
 
 import functools
 import warnings
@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import ENDS, approx, needs_mnist, reference
+from cases import ENDS, approx, needs_mnist, random_tasks, reference
 
 import dmft
 from dmft.methods import AGEM, DER, EWC, MAS, SI, KernelAnchor, LwF
-from dmft.solvers import _budget, _derivatives
+from dmft.solvers import _budget
 from dmft.solvers.causal import _crossings
 
 _, (_, TASKS, _) = reference("relu_gradient")
 SMALL = dmft.Causal(samples=64, replicas=1)
-STATED = _derivatives._BIAS["Crossings"] / 100  # the bias that the warning and the manual state
+STATED = 0.13  # the bias of `Crossings` along its own gradient, as the manual states it
 
 
 def loss(rates, derivative=None, solver=SMALL, network=dmft.MLP(), **training):  # noqa: B008
@@ -33,6 +33,23 @@ def slope_of_real_networks(found, rates, along):
 
 def traced_gradient(steps, **options):
     return jax.eval_shape(jax.grad(lambda rates: loss(rates, **options)), jnp.full(steps, 0.5))
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_a_long_schedule_has_the_gradient_of_real_networks_by_default():
+    """`Crossings` is about 30% too high for the second task's first steps."""
+    tasks = random_tasks((5, 5), inputs=8, seed=1)
+    rates, early = jnp.full(100, 0.5), 0.5 * (jnp.arange(100) // 10 == 5)
+
+    def forgotten(rates, solver=dmft.Causal(replicas=4), key=0):  # noqa: B008
+        training = dmft.GradientDescent(learning_rate=rates, steps=50)
+        found = dmft.solve(dmft.MLP(), tasks, training, solver, record=ENDS, key=key)
+        return found.loss_matrix[-1, 0]
+
+    truth = slope_of_real_networks(forgotten, rates, early)
+    backward = [jax.grad(forgotten)(rates, key=key) @ early for key in range(4)]
+    assert np.mean(backward) == approx(truth, rel=0.1)
 
 
 @pytest.mark.slow
@@ -58,8 +75,8 @@ def test_crossings_meet_real_networks_at_low_richness_where_smoothing_does_not()
     assert jax.grad(found)(rates, dmft.Smoothing(), dmft.Causal()) @ late != approx(truth, rel=0.04)
 
 
-@pytest.mark.parametrize(("derivative", "step"), [(None, 0.08), (dmft.Differences(step=0.3), 0.3)])
-def test_some_dozens_of_entries_are_differenced_without_a_warning(derivative, step):
+@pytest.mark.parametrize(("derivative", "step"), [(None, 0.4), (dmft.Differences(step=0.3), 0.3)])
+def test_entries_are_differenced_without_a_warning(derivative, step):
     rates = jnp.linspace(0.3, 0.6, 12)
     with warnings.catch_warnings(action="error"):
         gradient = jax.grad(loss)(rates, derivative)
@@ -84,13 +101,39 @@ def test_copies_of_an_example_share_one_crossing_however_many_there_are():
     np.testing.assert_allclose(gains, 1 / 600, rtol=1e-4)
 
 
+class Signed(dmft.methods.Method):
+    def gradient(self, state, gradient, parameters, info):
+        return jax.tree.map(jnp.sign, gradient)
+
+
+TANH = dmft.MLP(activation="tanh")
+
+
 @pytest.mark.parametrize(
-    ("options", "used"), [({}, "Crossings"), (dict(momentum=0.5), "Smoothing")]
+    "options",
+    [
+        {},
+        dict(momentum=0.5),
+        dict(solver=dmft.FixedPoint()),
+        dict(network=TANH, optimizer=dmft.MuP(optax.adam(0.02))),
+        dict(network=TANH, optimizer=optax.adam(0.02), solver=dmft.FiniteWidth(width=64)),
+        dict(network=TANH, method=Signed()),
+    ],
 )
-def test_a_biased_default_warns_once_and_names_the_alternative(options, used):
-    with pytest.warns(UserWarning, match=rf"{used}\(\)`, measured.*\d+% off.*Differences") as seen:
-        traced_gradient(40, **options)
-    assert len(seen) == 1
+def test_a_costly_default_is_refused_on_every_path(options):
+    with pytest.raises(ValueError, match=r"(?s)40,000 solves.*Differences.*Smoothing") as error:
+        traced_gradient(20000, **options)
+    assert ("Crossings" in str(error.value)) == (not options)
+
+
+def test_crossings_do_not_smooth_the_inputs_unasked():
+    def of_inputs(x):
+        training = dmft.GradientDescent(learning_rate=0.5, steps=20000)
+        task = dmft.Task(x, jnp.ones(len(x)))
+        return dmft.solve(dmft.MLP(), task, training, record=ENDS, derivative=dmft.Crossings()).loss
+
+    with pytest.raises(ValueError, match="by differences"):
+        jax.eval_shape(jax.jacrev(of_inputs), jnp.ones((10, 8)))
 
 
 def test_a_choice_a_smooth_network_and_a_plain_solve_do_not_warn():
@@ -122,8 +165,7 @@ def test_a_gradient_that_cannot_fit_is_refused_although_its_solve_fits(monkeypat
     )
     with pytest.raises(MemoryError, match="with its gradient"):
         traced_gradient(len(rates), **options)
-    with pytest.raises(MemoryError, match="60,000 differenced"):
-        traced_gradient(60000, derivative=dmft.Differences())
+    assert traced_gradient(60000, derivative=dmft.Differences()).shape == (60000,)
 
 
 @pytest.mark.parametrize(("reverse_only", "buffers"), [(False, 2.3e9), (True, 2.8e9)])

@@ -217,7 +217,7 @@ def test_a_checkpoint_crosses_jit_and_carries_the_gradient_in_the_first_inputs()
 
 @slow
 def test_a_relu_checkpoint_carries_the_gradient_of_one_longer_training():
-    """A checkpoint is arrays, so this derivative is the smoothed one. It is 17% off here."""
+    """Forward mode moves the whole checkpoint at once. Entry by entry, it is too large."""
     (first, second), network = random_tasks(), dmft.MLP()
 
     def apart(scale):
@@ -227,7 +227,9 @@ def test_a_relu_checkpoint_carries_the_gradient_of_one_longer_training():
         tasks = [dmft.Task(first.x, scale * first.y), second]
         return dmft.solve(network, tasks, DESCENT, record=ENDS).loss[-1, 0]
 
-    assert jax.grad(apart)(1.0) == approx((together(1.05) - together(0.95)) / 0.1, rel=0.25)
+    assert jax.jacfwd(apart)(1.0) == approx((together(1.05) - together(0.95)) / 0.1, rel=0.05)
+    with pytest.raises(ValueError, match="by differences"):
+        jax.grad(apart)(1.0)
 
 
 @slow
