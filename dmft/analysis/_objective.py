@@ -106,8 +106,8 @@ def objective_of(
     if not jax.tree.leaves(arrays):
         raise ValueError("`settings` holds no real number to differentiate")
     solver = Causal(replicas=_REPLICAS) if solver is None else solver
-    function = Objective(quantity, problem, fixed, solver, record, derivative)
-    return dataclasses.replace(function, is_forward=_fans_out(function, arrays)), arrays
+    objective = Objective(quantity, problem, fixed, solver, record, derivative)
+    return dataclasses.replace(objective, is_forward=_fans_out(objective, arrays)), arrays
 
 
 def count_entries(tree: PyTree) -> int:

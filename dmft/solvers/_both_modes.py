@@ -38,7 +38,7 @@ class _Structure(NamedTuple):
 
     def filled(self, arrays: Sequence[Array]) -> Neighbours:
         leaves = [
-            x if kind is None else jax.random.wrap_key_data(x, impl=kind)
+            jnp.asarray(x) if kind is None else jax.random.wrap_key_data(x, impl=kind)
             for x, kind in zip(arrays, self.key_kinds, strict=True)
         ]
         return jax.tree.unflatten(self.tree, leaves).opened()

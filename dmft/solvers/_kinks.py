@@ -121,7 +121,7 @@ def _split(settings: Settings, along: PyTree) -> tuple[PyTree, PyTree]:
             is_leaf=lambda x: x is None,
         )
 
-    return side(True), side(False)
+    return jax.tree.map(jnp.asarray, side(True)), side(False)  # one may be a Python number
 
 
 def _by_autodiff(
