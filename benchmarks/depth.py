@@ -99,7 +99,7 @@ def minibatches() -> None:
         dmft.data.load("mnist", normalize=True), per_class=100, test_per_class=1
     )
     training = dmft.GradientDescent(
-        learning_rate=0.5, steps=50, batch_size=64, loss="cross_entropy"
+        learning_rate=0.5, steps=50, batch_size=64, seed=0, loss="cross_entropy"
     )
     solvers = {"Causal()": dmft.Causal(replicas=2)} | ensembles((128, 32), (512, 8), (1024, 2))
     truth = dmft.FiniteWidth(width=2048, replicas=16)

@@ -8,7 +8,9 @@ from ._harness import COLUMNS, ENDS, Timing, isolated, once, run_parts, show, ti
 def measure_mnist() -> Timing:
     images = dmft.data.load("mnist", normalize=True)
     tasks = dmft.data.permuted(images, num_tasks=5, per_class=1000, test_per_class=200)
-    training = dmft.GradientDescent(learning_rate=2, epochs=5, batch_size=128, loss="cross_entropy")
+    training = dmft.GradientDescent(
+        learning_rate=2, epochs=5, batch_size=128, seed=0, loss="cross_entropy"
+    )
     problem = dmft.MLP(), tasks, training, dmft.Causal(replicas=4)
     return once(lambda: dmft.analysis.average(dmft.solve(*problem, record=ENDS), "test_accuracy"))
 

@@ -7,7 +7,6 @@ import numpy as np
 import optax
 
 import dmft
-from dmft.solvers._width import relative_scatter
 
 from ._harness import ENDS, random_tasks, run_parts, show
 
@@ -35,7 +34,7 @@ def rows_of(
                     low, high = dmft.Estimate(gap, error, solver.replicas).interval()
                     covered = 100 * np.mean((low < 0) & (high > 0))
                     squares = np.mean(gap**2), np.mean(error**2)
-                    found.append((relative_scatter(solution), *squares, covered))
+                    found.append((solution.stats["scatter"][0], *squares, covered))
             row = [name, f"{samples}", f"{extrapolate}"]
             if len(found) < KEYS:
                 yield [*row, "", "", "", f"{KEYS - len(found)} keys diverge"]
@@ -60,6 +59,23 @@ def oscillating() -> None:
     show(LINEAR, COLUMNS, [*linear_rows(0.8, 256), *linear_rows(1.1, 256)])
 
 
+def scatter() -> None:
+    """How a replica's deviation falls with the samples, in calm and in oscillating training."""
+    tasks = dmft.data.permuted(dmft.data.load("digits", normalize=True), num_tasks=2, per_class=3)
+    sizes, rows = (64, 256, 1024), []
+    for richness, rate in ((0.1, 0.5), (0.1, 2), (1, 0.5), (1, 2), (1, 4), (3, 0.5), (3, 2)):
+        problem = (
+            dmft.MLP(richness=richness),
+            tasks,
+            dmft.GradientDescent(learning_rate=rate, steps=60),
+        )
+        with warnings.catch_warnings(action="ignore"):
+            found = [dmft.solve(*problem, dmft.Causal(samples=size)) for size in sizes]
+        cells = [f"{float(s.stats['scatter'][0]):.0%}, {s.status.name}" for s in found]
+        rows.append([f"{richness}", f"{rate}", *cells])
+    show("Scatter and status", ["richness", "rate", *(f"{size} samples" for size in sizes)], rows)
+
+
 def many_examples() -> None:
     training = dmft.GradientDescent(learning_rate=0.7, steps=25)
     problem = dmft.MLP(depth=2), random_tasks(150, 32), training
@@ -73,4 +89,4 @@ def adam() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, linear, oscillating, many_examples, adam)
+    run_parts(__doc__, linear, oscillating, scatter, many_examples, adam)

@@ -20,8 +20,8 @@ def replay(num_tasks: int, *, weight: ArrayLike = 0.5, buffer: int | None = None
     Args:
         num_tasks: how many tasks there are.
         weight: on the replayed loss, shared equally among the earlier tasks.
-        buffer: how many examples are kept in all, drawn by the training's `seed`. The earlier
-            tasks share it as equally as their sizes allow. By default all are kept.
+        buffer: how many examples are kept in all, drawn at random. The earlier tasks
+            share it as equally as their sizes allow. By default all are kept.
 
     Returns:
         The phases.

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import dmft
-from dmft.problem._problem import assemble
+from dmft.problem._assembly import assemble
 from dmft.solvers.finite._convolutional import Convolutional
 
 OUTPUTS = 4

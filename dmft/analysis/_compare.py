@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 from ..problem._arrays import as_int, real
 from ..problem._networks import Network
 from ..problem._tasks import Task
-from ..problem._training import Training
+from ..problem._training import GradientDescent, Training
 from ..results._estimate import Estimate
 from ..results._solution import Solution
 from ..solvers._sampling import as_key
@@ -71,6 +71,8 @@ def compare(
 ) -> Comparison:
     """Train `replicas` real networks at each width, and measure their distance from the limit.
 
+    All of them and the limit train on the same minibatches and buffers.
+
     Args:
         network: the network.
         tasks: a Task, or a list of them.
@@ -90,6 +92,8 @@ def compare(
     if not widths or len(set(widths)) < len(widths):
         raise ValueError(f"`widths` must list at least one width, each once, not {widths}")
     replicas, key = as_int(replicas, "replicas", minimum=2), as_key(key)
+    if outputs is None and isinstance(training, GradientDescent) and training.seed is None:
+        training = dataclasses.replace(training, seed=0)  # other minibatches would hide the gap
     limit = solve(network, tasks, training, solver, record=record, key=key)
     if outputs is not None:
         return comparison(limit, widths, (), [_checked(outputs, width, limit) for width in widths])

@@ -1,12 +1,12 @@
 """How features move, read from recorded kernels."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from ..problem._arrays import Scalar, contract, divide, root, unknown_name
+from ..problem._arrays import Scalar, concrete_or_none, contract, divide, root, unknown_name
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ._metrics import check_later_phase, own_phases
+from ._metrics import own_phases_in
 
 Kernel = Float[Array, "*lead example example"]
 
@@ -49,10 +49,11 @@ def feature_evolution(solution: Solution) -> Estimate:
         The metric, with its standard error.
     """
     need_kernels(solution, "Feature evolution")
-    own = own_phases(solution.task_weights)
-    check_later_phase(solution.task_weights, "Feature evolution")
-    earlier = own < len(solution.phase_ends) - 1
-    ends = jnp.array(solution.phase_ends)[own]
+    earlier, ends = own_phases_in(solution) < len(solution.phase_ends) - 1, _learned_at(solution)
+    if concrete_or_none(~earlier.any()):
+        raise ValueError(
+            "Feature evolution is undefined for one task: it needs a later phase of another"
+        )
 
     def evolution(solution: Solution) -> Scalar:
         moved = _change(solution, ends).mean(axis=1)
@@ -76,8 +77,19 @@ def feature_change(solution: Solution, *, since: str = "start") -> Estimate:
     need_kernels(solution, "Feature change")
     if since not in ("start", "learned"):
         raise unknown_name("`since`", since, ("start", "learned"))
-    ends = jnp.array(solution.phase_ends)[own_phases(solution.task_weights)] * (since == "learned")
+    ends = _learned_at(solution) if since == "learned" else jnp.zeros(len(solution.task_sizes), int)
     return solution._estimate(lambda solution: _change(solution, ends), with_bias=True)
+
+
+def _learned_at(solution: Solution) -> Int[Array, " task"]:
+    """The record that ends each task's own phase; or for one that is never trained, the first."""
+    own = own_phases_in(solution)
+    if concrete_or_none(jnp.any(own < -1)):
+        raise ValueError(
+            "The features of a task that was learned before the last phase of `start` are not in "
+            "this Solution: train all the tasks in one solve"
+        )
+    return jnp.array([0, *solution.phase_ends, 0])[own + 1]
 
 
 def _change(solution: Solution, since: Array) -> Float[Array, "time layer task"]:

@@ -2,8 +2,10 @@
 
 All take a Solution and the name of a score: "loss", "accuracy" or "error" (1 − accuracy), with
 "test_" or "validation_" before it for held-out examples. A plain [task, task] matrix of that
-score may stand in for the Solution.
+score may stand in for the Solution. After `start=`, the earlier solves' phases count too.
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..problem._arrays import Numbers, Scalar, concrete_or_none, divide, real, unknown_name
+from ..problem._status import guarded
 from ..results._estimate import Estimate, jackknife
-from ..results._solution import Solution
+from ..results._solution import Earlier, Solution
 from ..solvers._compiled import bounded_jit
 
 Matrix = Float[Array, "phase task"]
@@ -21,24 +24,73 @@ SCORES = tuple(
     split + name for split in ("", "test_", "validation_") for name in ("loss", "accuracy", "error")
 )
 _NEED_MORE_RECORDS = ("forward_transfer", "stability_gap", "recovered_gap")
-_NEED_LATER_PHASE = dict(
-    forgetting="Forgetting",
-    forgetting_rate="Forgetting",
-    backward_transfer="Transfer",
-    forward_transfer="Transfer",
-    stability_gap="The stability gap",
-    recovered_gap="The stability gap",
-)
+_ROUNDING = float(np.finfo(np.float32).eps)  # under this share of its largest value, a score is 0
+_ONE_TASK, _NO_SCORE, _NOT_RECORDED = 1, 2, 3
+_FLAWS = {
+    _ONE_TASK: "{metric} is undefined for one task: it needs a later phase of another. After "
+    "`start=`, list the earlier task too, and leave it out of `phases`.",
+    _NO_SCORE: "{metric} is undefined: it divides by a task's {score} as that task was learned, "
+    "which is 0 to within rounding or its error bar. Use `forgetting`.",
+    _NOT_RECORDED: "{metric} is undefined: it needs a task's {score} in a solve before `start=`, "
+    "which did not record it. Give all the solves the same tasks and `loss`.",
+}
 
 
 def own_phases(weights: Float[Array, "phase task"]) -> Int[Array, " task"]:
-    """The first phase whose main task each one is; failing that, where its share is largest."""
-    return jnp.argmax(divide(weights, weights.max(axis=-1, keepdims=True)), axis=-2)
+    """The first phase whose main task each one is; failing that, where its share is largest.
+
+    A task that is never trained gets the number of phases.
+    """
+    shares = divide(weights, weights.max(axis=-1, keepdims=True))
+    return jnp.where(shares.max(axis=-2) > 0, jnp.argmax(shares, axis=-2), weights.shape[-2])
 
 
 def learned_before(weights: Float[Array, "phase task"]) -> Bool[Array, "phase task"]:
     """Whether each task's own phase came before each phase."""
     return own_phases(weights) < jnp.arange(len(weights))[:, None]
+
+
+def _after(earlier: Array | None, weights: Float[Array, "phase task"]) -> Float[Array, "all known"]:
+    if earlier is None:
+        return weights
+    return jnp.concatenate(
+        [earlier, jnp.pad(weights, ((0, 0), (0, len(earlier.T) - len(weights.T))))]
+    )
+
+
+def own_phases_in(solution: Solution) -> Int[Array, " task"]:
+    """Return `own_phases` with those before `start=` counted too, which get negative numbers."""
+    earlier, weights = solution._earlier and solution._earlier.task_weights, solution.task_weights
+    past = 0 if earlier is None else len(earlier)
+    return own_phases(_after(earlier, weights))[: weights.shape[1]] - past
+
+
+class _Course(NamedTuple):
+    """One score through training. `earlier` has it alone, under the name "score"."""
+
+    scores: Float[Array, "time task"]
+    left_out: Float[Array, "replica time task"] | None
+    weights: Float[Array, "phase task"]
+    ends: tuple[int, ...]
+    earlier: Earlier | None = None
+
+
+class _Metric(NamedTuple):
+    value: Scalar
+    flaw: Int[Array, ""]  # why it is undefined, or 0
+
+
+def _course(solution: Solution, score: str) -> _Course:
+    name, earlier = score.replace("error", "accuracy"), solution._earlier
+    if name not in solution._values:
+        raise ValueError(f"There is no {score!r}: the tasks have no {score.split('_')[0]} set")
+    if earlier is not None:
+        blank = np.full((solution.num_replicas, *earlier.task_weights.shape), np.nan)
+        scores, left_out = earlier.scores.get(name, blank[0]), earlier.left_out.get(name, blank)
+        earlier = Earlier(earlier.task_weights, dict(score=scores), dict(score=left_out))
+    left_out = solution._without_each(name) if solution.num_replicas > 1 else None
+    own = solution._values[name], left_out, solution.task_weights, solution.phase_ends
+    return _Course(*own, earlier)
 
 
 def _measure(source: Solution | Numbers, score: str, metric: str) -> Estimate:
@@ -48,80 +100,118 @@ def _measure(source: Solution | Numbers, score: str, metric: str) -> Estimate:
     if isinstance(source, Solution):
         if source.steps.ndim > 1:
             raise ValueError("This is a batch of solutions: compute the metric inside `jax.vmap`")
-        name, count = score.replace("error", "accuracy"), source.num_replicas
-        if name not in source._values:
-            raise ValueError(f"There is no {score!r}: the tasks have no {score.split('_')[0]} set")
+        course, count = _course(source, score), source.num_replicas
         if metric != "learning":
             source._need_every_task(f"`{metric}`")
         elif source._follows_task:
             metric = "at_phase_ends"
-        scores, weights, rows = source._values[name], source.task_weights, source.phase_ends
-        left_out = source._without_each(name) if count > 1 else None
         exact, flipped = source._exact, kind == "error"
+        is_positive = source._loss_name is not None
     elif metric in _NEED_MORE_RECORDS:
         raise ValueError(f"`{metric}` needs a Solution: it reads more than the phases' ends")
     else:
         scores = real(source, "solution")
         if scores.ndim != 2 or scores.shape[0] != scores.shape[1]:
             raise ValueError(f"Give a Solution or a [task, task] matrix, not shape {scores.shape}")
-        weights, rows = jnp.eye(len(scores)), tuple(range(len(scores)))
-        left_out, count, exact, flipped = None, 1, False, False
-    if metric in _NEED_LATER_PHASE:
-        check_later_phase(weights, _NEED_LATER_PHASE[metric])
-    values, errors, has_zero = _evaluate(scores, left_out, weights, rows, flipped, kind)
-    if metric == "forgetting_rate" and concrete_or_none(has_zero):
-        raise ValueError(f"The forgetting rate is undefined: a task's {score} was exactly 0")
-    return Estimate(values[metric], errors[metric] if count > 1 or exact else None, count)
+        course = _Course(scores, None, np.eye(len(scores)), tuple(range(len(scores))))
+        count, exact, flipped, is_positive = 1, False, False, False
+    (value, flaw), stderr = _evaluate(course, metric, flipped, kind)
+
+    def check(flaw: Int[np.ndarray, "*batch"]) -> None:
+        if np.any(flaw):
+            name = metric.replace("recovered", "stability").replace("_", " ").capitalize()
+            raise ValueError(_FLAWS[int(np.max(flaw))].format(metric=name, score=score))
+
+    value = guarded(value, flaw == 0, check, flaw)
+    limits = _range(metric, kind, is_positive)
+    return Estimate(value, stderr if count > 1 or exact else None, count, limits)
 
 
-@bounded_jit  # all metrics as one program, since its many small operations would each be compiled
-def _evaluate(
+def _range(metric: str, kind: str, is_positive: bool) -> tuple[float, float]:
+    most = np.inf if kind == "loss" else 1.0
+    if metric == "forgetting_rate":
+        return (-np.inf, 1.0) if kind == "accuracy" else (-1.0 if is_positive else -np.inf, np.inf)
+    is_mean = metric in ("learning", "at_phase_ends", "average")
+    return 0.0 if metric.endswith("gap") or (
+        is_mean and (is_positive or kind != "loss")
+    ) else -most, most
+
+
+@bounded_jit  # one program, since its many small operations would each be compiled
+def _evaluate(course: _Course, metric: str, flipped: bool, kind: str) -> tuple[_Metric, Scalar]:
+    """Return the metric and its standard error."""
+    scores, left_out, weights, ends, earlier = course
+    stack = scores[None] if left_out is None else jnp.concatenate([scores[None], left_out])
+    is_known, tasks, past = jnp.ones(scores.shape, bool), scores.shape[1], 0
+    if earlier is not None:
+        before = jnp.concatenate([earlier.scores["score"][None], earlier.left_out["score"]])
+        before, past = before[: len(stack), :, :tasks], len(earlier.task_weights)
+        is_known = jnp.concatenate([~jnp.isnan(before[0]), is_known])
+        stack = jnp.concatenate([jnp.where(jnp.isnan(before), 0, before), stack], axis=1)
+    own = own_phases(_after(earlier and earlier.task_weights, weights))[:tasks]
+    # An earlier phase has one record, at its start. The last of them ends at this solve's time 0.
+    rows = np.array([*range(1, past + 1), *(past + end for end in ends)])
+    stack = 1 - stack if flipped else stack
+    noise = 0 if left_out is None else jax.lax.stop_gradient(jackknife(stack[1:]))
+
+    def evaluate(scores: Array) -> _Metric:
+        return _metric(metric, scores, is_known, noise, rows, own, past, kind)
+
+    values, flaws = jax.vmap(evaluate)(stack)
+    stderr = jnp.zeros(()) if left_out is None else jackknife(values[1:])
+    return _Metric(values[0], flaws[0]), stderr
+
+
+def _metric(
+    name: str,
     scores: Float[Array, "time task"],
-    left_out: Float[Array, "replica time task"] | None,
-    weights: Float[Array, "phase task"],
-    rows: tuple[int, ...],
-    flipped: bool,
+    is_known: Bool[Array, "time task"],
+    noise: Float[Array, "time task"] | int,
+    ends: np.ndarray,
+    own: Int[Array, " task"],
+    past: int,
     kind: str,
-) -> tuple[dict[str, Scalar], dict[str, Scalar], Bool[Array, ""]]:
-    """Return the metrics, their standard errors, and whether the forgetting rate divides by 0."""
+) -> _Metric:
+    """`past` phases came before `start=`, and `own` has each task's own phase."""
 
-    def evaluate(scores: Array) -> tuple[dict[str, Scalar], Bool[Array, ""]]:
-        return _all_metrics(1 - scores if flipped else scores, np.array(rows), weights, kind)
+    def mean(terms: Array, among: Array, is_recorded: Array | bool = True) -> _Metric:
+        value = divide(jnp.sum(jnp.where(among, terms, 0)), jnp.sum(among, dtype=float))
+        flaw = jnp.where(
+            jnp.any(among), _NOT_RECORDED * jnp.any(among & ~jnp.array(is_recorded)), _ONE_TASK
+        )
+        return _Metric(value, flaw)
 
-    values, has_zero = evaluate(scores)
-    if left_out is None:
-        return values, jax.tree.map(jnp.zeros_like, values), has_zero
-    errors = jackknife(jnp.stack([*jax.vmap(evaluate)(left_out)[0].values()], axis=1))
-    return values, dict(zip(sorted(values), errors, strict=True)), has_zero
-
-
-def _all_metrics(
-    scores: Float[Array, "time task"], ends: np.ndarray, weights: Matrix, kind: str
-) -> tuple[dict[str, Scalar], Bool[Array, ""]]:
-    def mean(terms: Array, among: Array) -> Scalar:
-        return divide(jnp.sum(jnp.where(among, terms, 0)), jnp.sum(among, dtype=float))
-
-    own, sign = own_phases(weights), -1 if kind == "accuracy" else 1
-    tasks, phases = jnp.arange(len(own)), jnp.arange(len(ends))[:, None]
-    badness, before = sign * scores, learned_before(weights)
-    last, first = badness[ends], badness[np.append(0, ends[:-1])]  # of each phase
-    learned, earlier = last[own, tasks], before[-1]
-    best = jnp.min(last, axis=0, where=(phases >= own) & (phases < len(ends) - 1), initial=jnp.inf)
-    reference = jnp.where(earlier, learned if kind == "loss" else best, 1)
-    phase_of = np.searchsorted(ends, np.arange(1, len(scores)))
-    worst = first.at[phase_of].max(badness[1:], mode="drop")
-    metrics = dict(
-        learning=sign * learned.mean(),
-        at_phase_ends=sign * last.mean(),
-        average=sign * last[-1].mean(),
-        forgetting=mean(last[-1] - reference, earlier),
-        forgetting_rate=mean(divide(last[-1] - reference, sign * reference), earlier),
-        backward_transfer=mean(learned - last[-1], earlier),
-        forward_transfer=mean(badness[0] - first[own, tasks], own > 0),
-        stability_gap=mean(worst - first, before),
-        recovered_gap=mean(worst - jnp.maximum(first, last), before),
-    )
-    return metrics, jnp.any(reference == 0)
+    sign, count = -1 if kind == "accuracy" else 1, len(ends)
+    tasks, phases = jnp.arange(len(own)), jnp.arange(count)[:, None]
+    badness, starts, place = sign * scores, np.append(0, ends[:-1]), jnp.minimum(own, count - 1)
+    last, first = badness[ends], badness[starts]  # of each phase
+    at_own, is_earlier = jnp.asarray(ends)[place], own < count - 1
+    if name == "learning":
+        return mean(scores[at_own, tasks], own < count, is_known[at_own, tasks])
+    if name in ("average", "at_phase_ends"):
+        chosen = scores[ends[-1] if name == "average" else ends]
+        return mean(chosen, jnp.ones(chosen.shape, bool))
+    if name == "backward_transfer":
+        return mean(last[place, tasks] - last[-1], is_earlier, is_known[at_own, tasks])
+    if name == "forward_transfer":
+        origin, begun = jnp.argmax(is_known, axis=0), jnp.asarray(starts)[place]
+        is_later = (own < count) & ((origin < begun) | ((origin == 0) & (own > 0)))
+        return mean(badness[origin, tasks] - first[place, tasks], is_later, is_known[begun, tasks])
+    if name.endswith("gap"):
+        phase_of = np.searchsorted(ends, np.arange(1, len(scores)))
+        worst = first.at[phase_of].max(badness[1:], mode="drop")
+        dips = worst - (first if name == "stability_gap" else jnp.maximum(first, last))
+        return mean(dips, (own < phases) & (phases >= past))
+    # The loss is measured from the task's own phase, and the others from their best since.
+    among = phases == own if kind == "loss" else (phases >= own) & (phases < count - 1)
+    best = jnp.argmin(jnp.where(among, last, jnp.inf), axis=0)
+    at, is_recorded = (jnp.asarray(ends)[best], tasks), jnp.all(is_known[ends], axis=0, where=among)
+    if name == "forgetting":
+        return mean(last[-1] - badness[at], is_earlier, is_recorded)
+    floor = jnp.maximum(_ROUNDING * jnp.abs(scores).max(axis=0), 2 * (noise + 0 * scores)[at])
+    vanishes = is_earlier & is_recorded & (jnp.abs(scores[at]) <= floor)
+    value, flaw = mean(divide(last[-1] - badness[at], scores[at]), is_earlier, is_recorded)
+    return _Metric(value, jnp.maximum(flaw, _NO_SCORE * vanishes.any()))
 
 
 def learning(solution: Solution | Numbers, score: str = "loss") -> Estimate:
@@ -172,7 +262,8 @@ def forgetting(solution: Solution | Numbers, score: str = "loss") -> Estimate:
 def forgetting_rate(solution: Solution | Numbers, score: str = "loss") -> Estimate:
     """Measure CFr: `forgetting`, with each task's term divided by the score it is measured from.
 
-    On loss that denominator vanishes as a task is learned, so show CF and AL beside it.
+    On loss that denominator vanishes as a task is learned, so show CF and AL beside it. Where it
+    is 0 to within rounding or two standard errors, the rate is undefined, and this raises.
 
     Args:
         solution: a Solution; or a plain [task, task] matrix of the score.
@@ -234,15 +325,3 @@ def stability_gap(solution: Solution, score: str = "loss", *, recovered: bool = 
             "record each of the first steps of a phase"
         )
     return found
-
-
-def check_later_phase(weights: Float[Array, "phase task"], what: str) -> None:
-    """Raise unless some task was learned before the last phase."""
-    seen = concrete_or_none(_any_earlier(weights))
-    if min(weights.shape) < 2 or (seen is not None and not seen):
-        raise ValueError(f"{what} is undefined for one task: it needs a later phase of another")
-
-
-@jax.jit
-def _any_earlier(weights: Float[Array, "phase task"]) -> Bool[Array, ""]:
-    return learned_before(weights)[-1].any()

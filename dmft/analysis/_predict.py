@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from ..problem._arrays import Numbers, real
 from ..problem._layout import by_name, column_names
+from ..problem._scales import note_on_new_inputs
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent
 from ..results._estimate import Estimate
@@ -37,5 +38,8 @@ def predict(solution: Solution, x: Numbers) -> Estimate:
         axis = checkpoint.channel_axis if x.shape[1:] == checkpoint.example_shape else None
         task = Task(0 * x[:1], y[:1], test=(x, y), channel_axis=axis)
         seen = solve(checkpoint.network, task, idle, start=solution)
+    trained = checkpoint.history.mean_square
+    if note := note_on_new_inputs(checkpoint.network, task.test or task, trained):
+        warnings.warn(note, stacklevel=2)
     stderr = seen.test_outputs_stderr
     return Estimate(seen.test_outputs[0], None if stderr is None else stderr[0], seen.num_replicas)

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..problem._arrays import as_int
+from ..problem._assembly import assemble
 from ..problem._networks import fully_connected
-from ..problem._problem import assemble
 from ..problem._standard import StandardMLP
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent

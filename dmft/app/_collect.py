@@ -84,16 +84,6 @@ def _coordinate(values: list[Any]) -> list[Any]:
     return [value if isinstance(value, str) else json.dumps(value) for value in values]
 
 
-def _is_classification(solution: Solution) -> bool:
-    """Whether the targets are classes: one-hot, or on one output a few levels such as ±1."""
-    if solution._follows_task:
-        return solution._loss_name == "cross_entropy"
-    targets, heads = np.asarray(solution.targets), np.asarray(solution._context["heads"])
-    values = targets[heads]
-    few = len(set(values.tolist())) <= max(2, len(targets) // 2) and (values % 1 == 0).all()
-    return bool(few) or solution._loss_name == "cross_entropy"
-
-
 def collect(
     study: Study, outcomes: Iterable[Solution | Damaged | None], remarks: tuple[str, ...] = ()
 ) -> xarray.Dataset:
@@ -110,7 +100,7 @@ def collect(
             status.append(found.status.name)
             messages.append("" if found.status.name == "success" else found.status.message)
             names.add(found.task_names)
-            classifies = classifies or _is_classification(found)
+            classifies = classifies or found._has_classes
         else:
             rows.append({})
             notes.append("")

@@ -10,11 +10,10 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from ._arrays import check_finite, concrete_or_none
-from ._layout import check_same_layout
+from ._layout import check_same_layout, folded
 from ._limits import LIMITS, MOST_BATCHED_EXAMPLES, refuse_above
 from ._networks import ConvNet, Network
 from ._problem import SPLITS, Problem, columns_needed, phases_of
-from ._scales import warn_of_scale
 from ._schedules import per_phase
 from ._standard import StandardMLP
 from ._tasks import Task
@@ -53,7 +52,6 @@ def check(
     if training.loss.name == "cross_entropy":
         _check_probabilities(tasks)
     _check_head_richness(network, tasks)
-    warn_of_scale(network, tasks)
     if isinstance(training, GradientDescent):
         return tasks, _checked_descent(training, network, tasks)
     return tasks, training
@@ -154,9 +152,10 @@ def as_tasks(tasks: Task | Sequence[Task]) -> tuple[Task, ...]:
             )
         check_same_layout(first.x.shape[1:], task.x.shape[1:], f"Task {number}")
         for name, ours, theirs in zip("xy", first._columns, task._columns, strict=True):
-            if ours and theirs and ours != theirs and sorted(ours) == sorted(theirs):
+            own, other = ([*map(folded, names or ())] for names in (ours, theirs))
+            if any(a != b and b in own for a, b in zip(own, other, strict=False)):
                 raise ValueError(
-                    f"`{name}` of task {number} has the columns of task 0 in another order: "
+                    f"`{name}` of task {number} has columns of task 0 in another order: "
                     "reorder them, or pass `.to_numpy()` if they are shuffled on purpose"
                 )
         if task.outputs is None and task.y.shape[1] != outputs:

@@ -1,25 +1,23 @@
 """A network, its tasks and their training, laid out as the solvers read them."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from ._arrays import Scalar, divide
+from ._arrays import Scalar
 from ._batch import Batch
-from ._kept import buffer_size, buffers
-from ._networks import ConvNet, Network
-from ._protocol import Hyperparameters, Minibatches, Rates, StepInfo, minibatches
+from ._draws import Minibatches, Salt, Subsets, salt_of
+from ._networks import Network
+from ._protocol import Hyperparameters, Rates, StepInfo
 from ._schedules import per_phase
 from ._spaces import Space
-from ._standard import StandardMLP
 from ._tasks import Task
-from ._training import GradientDescent, GradientFlow, Phase, SteppedFlow, Training, phase_rates
+from ._training import GradientDescent, GradientFlow, Phase, Training, phase_rates
 
 SPLITS = ("train", "test", "validation")
 
@@ -43,13 +41,37 @@ class Problem(eqx.Module):
     scales: Float[Array, " output"] | None
     hyperparameters: Hyperparameters
     minibatches: Minibatches | None
-    final_buffer: tuple[Int[Array, " kept"], Float[Array, " kept"]] | None  # rows and weights
+    subsets: Subsets | None  # the members that each replica draws for itself
+    # The rows and weights of all that a later buffer may draw from.
+    final_buffer: tuple[Int[Array, " kept"], Float[Array, " kept"]] | None
     start: Any  # the checkpoint that training goes on from, if any
     sizes: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # [split][task]
     example_shape: tuple[int, ...] = eqx.field(static=True)
     task_heads: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     final_buffer_sizes: tuple[int, ...] = eqx.field(static=True)
     space: Space = eqx.field(static=True, default=Space.COEFFICIENTS)  # the cheapest that serves
+    salt: Salt | None = None  # of one replica's draws
+
+    @property
+    def draws(self) -> bool:
+        """Whether each replica draws its own minibatches or buffers."""
+        return bool(self.subsets or (self.minibatches and self.minibatches.undrawn))
+
+    @property
+    def is_random(self) -> bool:
+        """Whether replicas differ even at infinite width, through these draws or earlier ones."""
+        return self.draws or bool(self.start and self.start.is_random)
+
+    def for_replica(self, key: PRNGKeyArray) -> "Problem":
+        """Return the problem with this replica's draws, which are the same in every solver."""
+        salt = salt_of(key)
+        batches = self.minibatches and self.minibatches.drawn(salt, sum(self.steps))
+        own = dataclasses.replace(self, salt=salt, minibatches=batches)
+        if self.subsets is None:
+            return own
+        members, factors = self.subsets.drawn(salt, self.members)
+        weights, kept = jax.tree.map(factors.__mul__, (self.member_weights, self.kept_weights))
+        return dataclasses.replace(own, members=members, member_weights=weights, kept_weights=kept)
 
     @property
     def trained(self) -> int:
@@ -72,6 +94,10 @@ class Problem(eqx.Module):
     def steps(self) -> tuple[int, ...]:
         assert isinstance(self.training, GradientDescent)
         return per_phase(self.training.steps, self.num_phases, "steps")
+
+    @property
+    def is_idle(self) -> bool:
+        return isinstance(self.training, GradientDescent) and not any(self.steps)
 
     @property
     def durations(self) -> Float[Array, " phase"]:
@@ -104,7 +130,7 @@ class Problem(eqx.Module):
 
     @property
     def batch_size(self) -> int:
-        return (self.members if self.minibatches is None else self.minibatches.places).shape[1]
+        return (self.members if self.minibatches is None else self.minibatches.factors).shape[1]
 
     def at_heads(self, outputs: Array) -> Array:
         return outputs if self.scales is None else outputs * self.scales
@@ -155,147 +181,3 @@ def phases_of(training: Training, tasks: int) -> tuple[Phase, ...]:
 def columns_needed(task: Task) -> int:
     """How many outputs the network needs for this task."""
     return max(task.y.shape[1], max(task.outputs or (0,)) + 1)
-
-
-def _targets(task: Task, part: Task, outputs: int) -> tuple[Array, np.ndarray]:
-    head = np.array(task.outputs or range(outputs))
-    # A class owns its output, in whatever order the head lists them.
-    owned = task.classes is not None and part.y.shape[1] == outputs
-    columns = head if part.y.shape[1] == len(head) and not owned else np.arange(part.y.shape[1])
-    y = jnp.zeros((len(part.y), outputs)).at[:, columns].set(part.y)
-    return y, np.broadcast_to(np.isin(np.arange(outputs), head), y.shape)
-
-
-def _members(phase: Phase, tasks: Sequence[Task], seed: int) -> tuple[np.ndarray, Array]:
-    """A phase's examples, and the weights on their losses."""
-    sizes = [len(task.x) for task in tasks]
-    rows, weights = [], []
-    for task, weight, count in zip(phase.tasks, phase.weights, phase.counts(sizes), strict=True):
-        # One order for each task, so that a shrinking buffer keeps examples that it had.
-        kept = np.sort(np.random.default_rng([seed, task]).permutation(sizes[task])[:count])
-        own = tasks[task].weights
-        shares = jnp.ones(count) if own is None else own[kept]
-        rows.append(sum(sizes[:task]) + kept)
-        weights.append(weight * divide(shares, shares.sum()))
-    return np.concatenate(rows), jnp.concatenate(weights)
-
-
-def _head_scales(network: Network, tasks: Sequence[Task], earlier: Array | None) -> Array | None:
-    """Return γ / γ_head for each output, or None if no head has its own richness."""
-    scales = earlier
-    for task in tasks:
-        if task.richness is None:
-            continue
-        scales = jnp.ones(max(map(columns_needed, tasks))) if scales is None else scales
-        head = np.array(task.outputs or range(len(scales)))
-        scales = scales.at[head].set(network.richness / task.richness)
-    return scales
-
-
-def _hyperparameters(
-    training: Training, groups: list[list[int]], boosts: Array, continued: bool
-) -> Hyperparameters:
-    if not isinstance(training, GradientDescent):
-        return Hyperparameters()
-    phases = len(groups)
-
-    def each(value: Array | None, ndim: int = 0) -> Array | None:
-        if value is None or value.ndim > ndim:
-            return value
-        return jnp.broadcast_to(value, (phases, *value.shape))
-
-    pull, stop, size = training.pull, training.stop_loss, training.batch_size
-    if pull is not None and pull.ndim == 0:
-        pull = pull * (continued | (np.arange(phases) > 0))
-    epochs = [max(1.0, max(counts) / (size or np.inf)) for counts in groups]
-    has_state = training.momentum is not None or training.optimizer is not None
-    has_state |= isinstance(training, SteppedFlow)
-    return Hyperparameters(
-        momentum=each(training.momentum),
-        weight_decay=each(training.weight_decay),
-        pull=pull,
-        layer_rates=each(training.layer_rates, 1),
-        stop_loss=None if stop is None else stop * boosts,
-        reset=jnp.ones(phases) if training.reset_optimizer and has_state else None,
-        epoch=None if stop is None else jnp.array(epochs),
-    )
-
-
-def earlier_phases(start: PyTree) -> int:
-    """The phases that came before, if training goes on as if it had never stopped."""
-    return start.phases if start is not None and start.uninterrupted else 0
-
-
-def assemble(
-    network: Network, tasks: Sequence[Task], training: Training, start: PyTree = None
-) -> Problem:
-    outputs = max(map(columns_needed, tasks))
-    splits = [list(tasks)] + [[getattr(task, split) for task in tasks] for split in SPLITS[1:]]
-    parts = [(t, p) for split in splits for t, p in zip(tasks, split, strict=True) if p is not None]
-    targets, heads = zip(*(_targets(task, part, outputs) for task, part in parts), strict=True)
-    sizes = tuple(tuple(0 if part is None else len(part.x) for part in split) for split in splits)
-
-    phases, seed = phases_of(training, len(tasks)), getattr(training, "seed", 0)
-    members = [_members(phase, tasks, seed) for phase in phases]
-    groups = [phase.counts(sizes[0]) for phase in phases]
-    task_weights = jnp.stack(
-        [
-            jnp.zeros(len(tasks)).at[np.array(phase.tasks)].set(jnp.stack(phase.weights))
-            for phase in phases
-        ]
-    )
-    # A head's phases train at its own γ², which is the same as weighting their loss.
-    scales, boosts = _head_scales(network, tasks, start and start.scales), jnp.ones(len(phases))
-    if isinstance(network, StandardMLP):
-        scales = jnp.full(outputs, network.width**0.5)
-    elif scales is not None:
-        own = jnp.stack([scales[(task.outputs or (0,))[0]] for task in tasks])
-        boosts = own[jnp.argmax(task_weights, axis=1)] ** -2
-    hyperparameters = _hyperparameters(training, groups, boosts, start is not None)
-
-    transposed = isinstance(network, ConvNet) and tasks[0]._channels_first
-    inputs = [jnp.moveaxis(part.x, 1, -1) if transposed else part.x for _, part in parts]
-    x = jnp.concatenate([x.reshape(len(x), -1) for x in inputs])
-    factor = network._input_factor(x.shape[1])
-    data = x if factor == 1 else factor * x, jnp.concatenate(targets), np.concatenate(heads)
-
-    rows, weights = map(list, zip(*members, strict=True))
-    kept = final = batches = None
-    if isinstance(training, GradientDescent):
-        steps = per_phase(training.steps, len(phases), "steps")
-        if (room := buffer_size(training.method)) != 0:
-            earlier = start and start.kept
-            *held, final = buffers(room, tasks, phases, steps, seed, earlier, len(x))
-            kept = [jnp.pad(b.mean_weights, (len(r), 0)) for r, b in zip(rows, held, strict=True)]
-            rows = [np.concatenate([r, b.rows]) for r, b in zip(rows, held, strict=True)]
-            groups = [[*g, len(b.rows)] for g, b in zip(groups, held, strict=True)]
-            if earlier is not None:
-                more = earlier.x, earlier.y, earlier.heads
-                data = jax.tree.map(lambda *both: jnp.concatenate(both), data, more)
-        if training.batch_size and training.batch_size < max(map(max, groups)):
-            batches = minibatches(groups, steps, training.batch_size, seed, earlier_phases(start))
-    size = max(map(len, rows))
-
-    def padded(each: Sequence[Array]) -> Array:
-        return jnp.stack([jnp.pad(values, (0, size - len(values))) for values in each])
-
-    return Problem(
-        network,
-        training,
-        jnp.asarray(data[0]),
-        jnp.asarray(data[1]),
-        jnp.asarray(data[2]),
-        members=jnp.asarray(np.stack([np.pad(r, (0, size - len(r)), "edge") for r in rows])),
-        member_weights=boosts[:, None] * padded(weights),
-        kept_weights=None if kept is None else padded(kept),
-        task_weights=task_weights,
-        scales=scales,
-        hyperparameters=hyperparameters,
-        minibatches=batches,
-        final_buffer=final and (jnp.asarray(final.rows), final.weights),
-        start=start,
-        sizes=sizes,
-        example_shape=inputs[0].shape[1:],
-        task_heads=tuple(task.outputs or tuple(range(outputs)) for task in tasks),
-        final_buffer_sizes=final.sizes if final else (),
-    )

@@ -1,11 +1,10 @@
-"""What gradient descent does at each step: its rate, its other terms, and its minibatch."""
+"""What gradient descent does at each step: its rate, and its other terms."""
 
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ._arrays import Scalar
@@ -63,42 +62,3 @@ class StepInfo(eqx.Module):
     loss: Scalar | None = None
     network: Any = None
     _objective: Callable[[PyTree], Scalar] | None = None  # of the parameters, for a line search
-
-
-class Minibatches(eqx.Module):
-    """Each step's places among its phase's members, and what multiplies their weights."""
-
-    places: Int[Array, "step slot"]
-    factors: Float[Array, "phase slot"]
-    starts: Int[Array, " phase"]
-
-    def at(self, phase: Array, step: Array) -> tuple[Int[Array, " slot"], Float[Array, " slot"]]:
-        return self.places.at[self.starts[phase] + step].get(mode="clip"), self.factors[phase]
-
-
-def minibatches(
-    groups: list[list[int]], steps: tuple[int, ...], size: int, seed: int, first_phase: int
-) -> Minibatches:
-    """`groups` has, for each phase, how many members each of its tasks has.
-
-    Every task gives up to `size` examples to every step, from its own stream of shuffled epochs,
-    so a batch's weighted loss is an unbiased estimate of the phase's.
-    """
-    slots = max(sum(min(size, count) for count in counts) for counts in groups)
-    places, factors = [], []
-    for phase, (counts, length) in enumerate(zip(groups, steps, strict=True), first_phase):
-        columns, weights, first = [], [], 0
-        for number, count in enumerate(counts):
-            if not count:  # a buffer that is still empty
-                continue
-            taken, rng = min(size, count), np.random.default_rng([seed, phase, number])
-            epochs = np.tile(np.arange(count, dtype=np.int32), (length * taken // count + 1, 1))
-            stream = rng.permuted(epochs, axis=1).ravel()[: length * taken]
-            columns.append(first + stream.reshape(length, taken))
-            weights += [count / taken] * taken
-            first += count
-        places.append(np.pad(np.hstack(columns), ((0, 0), (0, slots - len(weights)))))
-        factors.append(np.pad(weights, (0, slots - len(weights))))
-    table = np.concatenate([*places, np.zeros((1, slots), np.int32)])
-    starts = np.cumsum(steps) - np.array(steps)
-    return Minibatches(jnp.asarray(table), jnp.asarray(np.stack(factors)), jnp.asarray(starts))

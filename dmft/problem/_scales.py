@@ -1,7 +1,5 @@
 """Warnings about inputs whose size hides the richness and the learning rate."""
 
-import warnings
-
 import numpy as np
 
 from ._arrays import concrete_or_none
@@ -11,18 +9,28 @@ from ._tasks import Task
 _WIDEST_RATIO = 100  # between the sizes of two columns
 
 
-def warn_of_scale(network: Network, tasks: tuple[Task, ...]) -> None:
+def note_on_scale(network: Network, tasks: tuple[Task, ...]) -> str | None:
     seen = [concrete_or_none(task.x) for task in tasks]
     scale = concrete_or_none(network.weight_scale)
     if network._is_normalized or scale is None or any(x is None for x in seen):
-        return
+        return None
     rows = np.concatenate([x.reshape(len(x), -1)[:1024] for x in seen if x is not None])
     rows = rows.astype(float)
     message = _uneven_columns(rows, tasks[0]) if tasks[0].x.ndim == 2 else None
     if isinstance(network, ScaledNetwork):  # a standard network's rate is raw anyway
         message = message or _far(rows, scale)
-    if message:
-        warnings.warn(message, stacklevel=5)
+    return message
+
+
+def note_on_new_inputs(network: Network, task: Task, trained: float | None) -> str | None:
+    """`trained` is the mean square of the inputs that the network learned from, if it is known."""
+    x = concrete_or_none(task.x)
+    if x is not None and trained and not 0.05 < (square := np.mean(x**2.0)) / trained < 20:
+        return (
+            f"These inputs have a mean square of {square:.3g}, and those in training had "
+            f"{trained:.3g}. Scale them as those were: see `dmft.data.normalize`."
+        )
+    return note_on_scale(network, (task,)) if len(task.x) >= 5 or not trained else None
 
 
 def _uneven_columns(rows: np.ndarray, task: Task) -> str | None:

@@ -29,6 +29,7 @@ class Code(enum.IntEnum):
     NOT_LAZY = 6
     NO_DERIVATIVE = 7
     NO_RICHNESS = 8
+    NO_LIMIT = 9  # the only other one that is no failure
 
 
 _MESSAGES = {
@@ -62,6 +63,11 @@ _MESSAGES = {
         "does. In a real or convolutional network that holds for `weight_decay` and any bare optax "
         "`optimizer` too. A real convolutional network needs more than 1.5e-5 in float32."
     ),
+    Code.NO_LIMIT: (
+        "The replicas stay far apart for their number of `samples`, as they do when the loss "
+        "oscillates, so there is no limit to report. The scores are the means of those of single "
+        "networks, as wide as the `samples`. For a limit, lower the learning rate."
+    ),
     Code.NOT_LAZY: (
         "`Exact` needs richness 0 or the linear activation in an MLP. Use `Causal` for any other "
         "network that learns features."
@@ -85,11 +91,11 @@ class Status(eqx.Module):
 
     @property
     def ok(self) -> Bool[Array, ""]:
-        return self.code == Code.SUCCESS
+        return (self.code == Code.SUCCESS) | (self.code == Code.NO_LIMIT)
 
     @property
     def name(self) -> str:
-        """One of success, invalid, diverged, not_converged, rank_exhausted,
+        """One of success, no_limit, invalid, diverged, not_converged, rank_exhausted,
         integration_failed, not_lazy, no_derivative and no_richness.
 
         For a batch, that of the first failure.
@@ -108,7 +114,9 @@ class Status(eqx.Module):
         )
 
     def _first(self, values: Array) -> int:
-        return np.ravel(values)[np.argmax(np.ravel(self.code) != Code.SUCCESS)].item()
+        codes = np.ravel(self.code)
+        severity = 2 * (codes != Code.SUCCESS) - (codes == Code.NO_LIMIT)
+        return np.ravel(values)[np.argmax(severity)].item()
 
     def __bool__(self) -> bool:
         return bool(np.all(self.ok))

@@ -120,7 +120,8 @@ class GradientDescent(eqx.Module):
             to the weights on their losses, or a row with a weight for every task:
             `[0, {0: 0.2, 1: 1.0}]` replays task 0 while task 1 trains. See `dmft.protocols`.
         batch_size: examples from each of a phase's tasks in a step. By default all.
-        seed: draws the minibatches and replay buffers, which are the same for every solver.
+        seed: fixes the minibatches and replay buffers for all replicas. By default each replica
+            draws its own from the solve's `key`, and a score is the mean of the replicas' scores.
         momentum, weight_decay: β and λ, one value or one per phase. v carries across phases.
         pull: κ, towards the weights θ* with which the phase began. One value holds in every phase
             that follows another; or give one per phase.
@@ -143,7 +144,7 @@ class GradientDescent(eqx.Module):
     loss: Loss
     phases: tuple[Phase, ...] | None
     batch_size: int | None = eqx.field(static=True)
-    seed: int = eqx.field(static=True)
+    seed: int | None = eqx.field(static=True)
     momentum: Array | None
     weight_decay: Array | None
     pull: Array | None
@@ -163,7 +164,7 @@ class GradientDescent(eqx.Module):
         loss: str | LossFunction = "squared",
         phases: Any = None,
         batch_size: int | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         momentum: Any = None,
         weight_decay: Any = None,
         pull: Any = None,
@@ -187,7 +188,7 @@ class GradientDescent(eqx.Module):
         self.loss = as_loss(loss)
         self.phases = _as_phases(phases)
         self.batch_size = None if batch_size is None else as_int(batch_size, "batch_size")
-        self.seed = as_int(seed, "seed", minimum=0)
+        self.seed = None if seed is None else as_int(seed, "seed", minimum=0)
         self.momentum = _per_phase(momentum, "momentum")
         if momentum is not None and concrete_or_none(jnp.any(real(momentum, "momentum") >= 1)):
             raise ValueError(f"`momentum` must be below 1, not {momentum}")

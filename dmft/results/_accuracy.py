@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ..problem._arrays import divide, root
 from ..problem._problem import Problem
@@ -20,18 +20,20 @@ PerExample = Float[Array, "*lead example"]
 _UNDECIDED = 0.51
 
 
-def judged(problem: Problem, outputs: Outputs, typical: Outputs) -> tuple[PerExample, PerExample]:
+def judged(
+    problem: Problem, rows: Int[Array, " example"], outputs: Outputs, typical: Outputs
+) -> tuple[PerExample, PerExample]:
     """1 where a prediction is right, and its margin over what `typical` outputs nearly predict.
 
     With several outputs in its head, the prediction is the largest. With one, it is the nearest of
     that head's targets: the sign for targets ±1, and rounding for a digit.
     """
-    outputs, typical, y = jax.lax.stop_gradient((outputs, typical, problem.y))
-    heads, sizes = problem.heads, {len(head) for head in problem.task_heads}
-    value, usual, target = (jnp.sum(jnp.where(heads, v, 0), axis=-1) for v in (outputs, typical, y))
+    outputs, typical, y = jax.lax.stop_gradient((outputs, typical, problem.y[rows]))
+    heads, sizes = problem.heads[rows], {len(head) for head in problem.task_heads}
+    value, usual = (jnp.sum(jnp.where(heads, v, 0), axis=-1) for v in (outputs, typical))
     found = []
     if min(sizes) == 1:
-        low, high = _boundaries(problem, target)
+        low, high = (ends[rows] for ends in _boundaries(problem))
         margin = jnp.where(usual - low < high - usual, value - low, high - value)
         found.append(((low < value) & (value <= high), jnp.where(jnp.isinf(margin), 1, margin)))
     if max(sizes) > 1:
@@ -48,8 +50,9 @@ def judged(problem: Problem, outputs: Outputs, typical: Outputs) -> tuple[PerExa
     return jnp.where(jnp.isfinite(value), right, jnp.nan).astype(outputs.dtype), margin
 
 
-def _boundaries(problem: Problem, target: PerExample) -> tuple[PerExample, PerExample]:
+def _boundaries(problem: Problem) -> tuple[PerExample, PerExample]:
     """Halfway from each target to the next lower and the next higher one on the same output."""
+    target = jnp.sum(jnp.where(problem.heads, jax.lax.stop_gradient(problem.y), 0), axis=-1)
     outputs = np.unique([head for head in problem.task_heads if len(head) == 1])
     members = (problem.heads & (problem.heads.sum(axis=1, keepdims=True) == 1)).T[outputs]
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..problem._arrays import Numbers, root
+from ._ranges import Range
 
 
 class Estimate(eqx.Module):
@@ -17,9 +18,13 @@ class Estimate(eqx.Module):
     value: Float[Array, "*shape"]
     stderr: Float[Array, "*shape"] | None
     replicas: int = eqx.field(static=True)
+    _range: Range | None = eqx.field(default=None, repr=False)
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
-        """Return the ends of the confidence interval at this `level`, from Student's t."""
+        """Return the ends of the confidence interval at this `level`, from Student's t.
+
+        That of a score, or of a metric, stays within the values that it can take.
+        """
         from scipy.special import stdtrit
 
         if not 0 < level < 1:
@@ -27,7 +32,8 @@ class Estimate(eqx.Module):
         if self.stderr is None:
             raise ValueError("One replica has no error bar: solve with `replicas` of 2 or more")
         reach = float(stdtrit(max(self.replicas - 1, 1), (1 + level) / 2)) * self.stderr
-        return self.value - reach, self.value + reach
+        low, high = self._range or (None, None)
+        return jnp.clip(self.value - reach, low, high), jnp.clip(self.value + reach, low, high)
 
     def __float__(self) -> float:
         return float(self.value)

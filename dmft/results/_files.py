@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSION = 2  # which adds the checkpoint; a file without one stays at version 1
+FORMAT_VERSION = 3
 _SEAL = b"dmft sha256:"  # and the digest of all that comes before it
 
 

@@ -6,73 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..equations._lazy import initial_diagonal
 from ..problem._arrays import Scalar, divide, frozen, root
 from ..problem._checks import is_valid
+from ..problem._draws import salt_of
 from ..problem._problem import SPLITS, Problem
 from ..problem._standard import StandardMLP
 from ..problem._status import Code, Status
 from ..rules._base import UpdateRule
 from ..training._model import Run
-from ..training._probe import as_recorded, recorded_rows, recorded_sizes
+from ..training._probe import recorded_rows, recorded_sizes
 from ..training._record import Record, Timeline
-from ._accuracy import at_most, doubt_in_networks, doubt_in_the_limit, judged
-from ._estimate import leave_one_out
+from ._scores import Scores, named, scores, split_rows
 from ._settings import Description
 from ._solution import Solution
-
-
-def _by_task(problem: Problem, name: str, each: Float[Array, "*lead example"]) -> dict[str, Array]:
-    """Each split's mean over the examples of each task, [..., task]."""
-    found = {}
-    for split, sizes in zip(SPLITS, problem.sizes, strict=True):
-        if sum(sizes):
-            tasks = jnp.split(each[..., problem.rows(split)], np.cumsum(sizes)[:-1], axis=-1)
-            found[_named(split, name)] = jnp.stack([task.mean(axis=-1) for task in tasks], axis=-1)
-    return found
-
-
-def _scores(
-    problem: Problem, outputs: Float[Array, "replica *time example output"], pooled: bool
-) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
-    """Losses and accuracies: their values, each replica's own, and those without each replica."""
-
-    def losses(outputs: Array) -> dict[str, Array]:
-        y, heads = (jnp.broadcast_to(part, outputs.shape) for part in (problem.y, problem.heads))
-        return _by_task(problem, "loss", problem.training.loss(outputs, y, heads))
-
-    def unseen(doubts: Array, examples: float) -> dict[str, Array]:
-        """What so few replicas may have missed. Past a few examples, their own scatter shows it."""
-        found = _by_task(problem, "accuracy", doubts)
-        sizes = [sizes for sizes in problem.sizes if sum(sizes)]
-        return {
-            name: leave_one_out(at_most(found[name], examples / np.array(size)))
-            for name, size in zip(found, sizes, strict=True)
-        }
-
-    count, mean = len(outputs), outputs.mean(axis=0, keepdims=True)
-    if pooled and count > 1:
-        right, margins = judged(problem, jnp.concatenate([outputs, mean]), mean)
-        near, far = doubt_in_the_limit(margins[:-1])
-        unsure = right[-1] + leave_one_out(near)
-        stacks = losses(jnp.concatenate([outputs, mean, leave_one_out(outputs)]))
-        stacks |= _by_task(problem, "accuracy", jnp.concatenate([right, unsure]))
-        parts = count, slice(count), slice(count + 1, None)
-        values, replicas, left_out = ({n: x[part] for n, x in stacks.items()} for part in parts)
-        left_out |= {n: left_out[n] + x for n, x in unseen(far, count**0.5).items()}
-        return values, replicas, left_out
-    right, margins = judged(problem, outputs, mean)
-    replicas, left_out = losses(outputs) | _by_task(problem, "accuracy", right), {}
-    if count > 1:
-        doubts = unseen(doubt_in_networks(margins, right), 1)
-        left_out = {name: leave_one_out(replicas[name]) + x for name, x in doubts.items()}
-    return {name: x.mean(axis=0) for name, x in replicas.items()}, replicas, left_out
-
-
-def _named(split: str, name: str) -> str:
-    return name if split == "train" else f"{split}_{name}"
 
 
 def measure(
@@ -81,6 +30,7 @@ def measure(
     record: Record,
     timeline: Timeline,
     task_names: tuple[str, ...],
+    keys: PRNGKeyArray,
     *,
     pooled: bool,
     exact: bool,
@@ -88,11 +38,15 @@ def measure(
 ) -> Solution:
     """Return the Solution, as yet without its notes, its settings and its checkpoint."""
     seen = dataclasses.replace(run.observations, outputs=problem.at_heads(run.observations.outputs))
-    count, recorded = len(seen.outputs), as_recorded(problem, record)
+    count, sizes = len(seen.outputs), recorded_sizes(problem, record)
+    phases, shown = jnp.asarray(timeline.records[0]), seen.outputs
+    if record.current_task:
+        counted = jax.vmap(lambda phase: recorded_rows(problem, record, phase).counted)(phases)
+        shown = jnp.where(counted[..., None], shown, jnp.nan)
     replicas: dict[str, Any] = {
-        _named(split, "outputs"): seen.outputs[..., recorded.rows(split), :]
-        for split, sizes in zip(SPLITS, recorded.sizes, strict=True)
-        if sum(sizes)
+        named(split, "outputs"): shown[..., rows, :]
+        for split, rows in zip(SPLITS, split_rows(sizes), strict=False)
+        if rows.stop > rows.start
     }
     if seen.kernels is not None:
         kernels = seen.kernels
@@ -105,20 +59,19 @@ def measure(
     if run.two_time is not None:
         replicas["two_time"] = run.two_time
     if width_bias is not None:
-        bias = frozen(problem.at_heads(width_bias))[..., recorded.rows("train"), :]
+        bias = frozen(problem.at_heads(width_bias))[..., : sum(sizes[0]), :]
         # Narrow networks may diverge where these do not: the bias is then unbounded.
         replicas["width_bias"] = jnp.where(jnp.isnan(bias), jnp.inf, bias)
+
+    def scored(phase: Array | int, outputs: Array) -> Scores:
+        return scores(problem, record, phase, outputs, jax.vmap(salt_of)(keys), pooled)
 
     task_weights = problem.task_weights
     if record.current_task:
         task_weights, task_names = jnp.ones((problem.num_phases, 1)), ("current task",)
-        values, own, left_out = jax.vmap(
-            lambda phase, outputs: _scores(as_recorded(problem, record, phase), outputs, pooled),
-            in_axes=(0, 1),
-            out_axes=(0, 1, 1),
-        )(timeline.records[0], seen.outputs)
+        values, own, left_out = jax.vmap(scored, (0, 1), Scores(0, 1, 1))(phases, seen.outputs)
     else:
-        values, own, left_out = _scores(recorded, seen.outputs, pooled)
+        values, own, left_out = scored(0, seen.outputs)
     values |= jax.tree.map(lambda x: x.mean(axis=0), replicas)
     replicas |= own
     replicas |= _present(preactivations=seen.preactivations, gradients=seen.gradients)
@@ -133,11 +86,11 @@ def measure(
         _replicas=replicas,
         _left_out=left_out,
         _checkpoint=None,
-        _context={} if record.current_task else _context(problem, record),
+        _context={} if record.current_task else _context(problem, record, keys),
         _description=Description("{}"),
         task_names=task_names,
         phase_ends=timeline.phase_ends,
-        task_sizes=recorded.sizes[0],
+        task_sizes=sizes[0],
         num_replicas=count,
         notes=(),
         _exact=exact,
@@ -148,10 +101,15 @@ def _present(**arrays: Array | None) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-def _context(problem: Problem, record: Record) -> dict[str, Array]:
-    members = jnp.arange(problem.num_phases)[:, None], problem.members
-    weights = jnp.zeros((problem.num_phases, problem.trained))
-    weights = weights.at[members].add(problem.member_weights, mode="drop")
+def _context(problem: Problem, record: Record, keys: PRNGKeyArray) -> dict[str, Array]:
+    def weights_in(own: Problem) -> Float[Array, "phase example"]:
+        members = jnp.arange(own.num_phases)[:, None], own.members
+        blank = jnp.zeros((own.num_phases, own.trained))
+        return blank.at[members].add(own.member_weights, mode="drop")
+
+    weights = weights_in(problem)
+    if problem.subsets is not None:
+        weights = jax.lax.map(lambda key: weights_in(problem.for_replica(key)), keys).mean(axis=0)
     rows, counts = recorded_rows(problem, record).inspected, recorded_sizes(problem, record)[0]
     if record.probe is not None:  # each example stands for its share of those that are left out
         weights = weights[:, rows] * np.repeat(np.divide(problem.sizes[0], counts), counts)

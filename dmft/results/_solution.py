@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from ..problem._arrays import root
+from ..problem._arrays import flag, root
 from ..problem._status import Status
 from . import _files, _storage, _summary
-from ._encoding import NotStorableError, encoded
+from ._encoding import NotStorableError, encoded, without_data
 from ._estimate import Estimate, jackknife, leave_one_out
+from ._ranges import Range, range_of
 from ._settings import Description
 
 
@@ -32,6 +33,19 @@ class TwoTime(eqx.Module):
     gradient_kernel: Float[Array, "layer time example output time example output"]
     forward_response: Float[Array, "layer-1 time example time example output"]
     backward_response: Float[Array, "layer-1 time example output time example"]
+
+
+class Earlier(eqx.Module):
+    """The phases before `start=`. The columns are a Solution's tasks, and then any others.
+
+    Attributes:
+        scores: by name, as each phase began. They are NaN where they were not recorded.
+        left_out: the same, without each replica.
+    """
+
+    task_weights: Float[Array, "phase known"]
+    scores: dict[str, Float[Array, "phase known"]]
+    left_out: dict[str, Float[Array, "replica phase known"]]
 
 
 def _value(name: str, doc: str, *, ends: bool = False) -> Any:
@@ -64,7 +78,9 @@ class Solution(eqx.Module):
         ntk: [time, example, example].
         two_time: the kernels and responses between any two steps.
         dead_units, effective_rank: [time, layer], from `Record(plasticity=True)`.
-        status: true if the solve succeeded. Otherwise its `message` says why not.
+        status: true if the solve succeeded. Otherwise its `message` says why not. Its `name` is
+            "no_limit" where training oscillates, and the scores are then those of single networks.
+        notes: the warnings that the solve gave.
         stats: the solver's statistics, for each replica.
     """
 
@@ -85,6 +101,7 @@ class Solution(eqx.Module):
     num_replicas: int = eqx.field(static=True)
     notes: tuple[str, ...] = eqx.field(static=True)
     _exact: bool = eqx.field(static=True)
+    _earlier: Earlier | None = None
 
     outputs = _value("outputs", "[time, example, output] on the training examples.")
     loss = _value("loss", "[time, task]: the unweighted mean training loss.")
@@ -136,7 +153,21 @@ class Solution(eqx.Module):
     @property
     def targets(self) -> Float[Array, "example output"]:
         self._need_every_task("`targets`")
+        if "targets" not in self._context:
+            raise ValueError(
+                "This needs the `targets`, and the Solution was saved without them: save it with "
+                "`data=True`"
+            )
         return self._context["targets"]
+
+    @property
+    def _has_classes(self) -> bool:
+        """Whether the targets are classes: one-hot, or on one output a few levels such as ±1."""
+        if self._loss_name == "cross_entropy" or "targets" not in self._context:
+            return self._loss_name == "cross_entropy" or bool(self._context.get("has_classes"))
+        values = np.asarray(self.targets)[np.asarray(self._context["heads"])]
+        few = len(np.unique(values)) <= max(2, len(self.targets) // 2)
+        return bool(few and (values % 1 == 0).all())
 
     @property
     def _follows_task(self) -> bool:
@@ -162,21 +193,31 @@ class Solution(eqx.Module):
         """Return all the results as an `xarray.Dataset` with named axes."""
         return _storage.to_dataset(self)
 
-    def save(self, path: str | os.PathLike) -> None:
+    def save(self, path: str | os.PathLike, *, data: bool = False) -> None:
         """Write a netCDF file, which plain xarray opens too. The write is atomic.
 
         A checkpoint is saved with the results, unless it needs a function or a class of your own.
+
+        Args:
+            path: the file.
+            data: whether the file may hold your inputs and targets. Without them, the diagnostics
+                that read `targets` do not work after `load`, and `start=` may ask for the earlier
+                tasks again.
         """
-        dataset = self.to_xarray()
+        dataset, data = self.to_xarray(), flag(data, "data")
+        if not data and "targets" in dataset:
+            dataset = dataset.drop_vars("targets").assign(has_classes=np.int32(self._has_classes))
         if self._checkpoint is not None:
             try:
-                dataset = _storage.with_checkpoint(dataset, encoded(self._checkpoint))
-            except NotStorableError as error:
-                warnings.warn(
-                    f"The file holds all the results, but not the checkpoint, which needs your own "
-                    f"`{error}`: a file holds no code",
-                    stacklevel=2,
+                stored = encoded(self._checkpoint)
+                dataset = _storage.with_checkpoint(
+                    dataset, stored if data else without_data(stored)
                 )
+            except NotStorableError as error:
+                message = (
+                    f"The file holds all the results, but not the checkpoint, which needs {error}"
+                )
+                warnings.warn(message, stacklevel=2)
         _files.write(dataset, path)
 
     @classmethod
@@ -184,7 +225,7 @@ class Solution(eqx.Module):
         """Read a file that `save` wrote, in this release or an earlier one."""
         dataset = _files.read(path)
         try:
-            return cls(**_storage.fields_of(dataset, TwoTime))
+            return cls(**_storage.fields_of(dataset, TwoTime, Earlier))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{path} is a saved Solution with a part missing or moved: {error}. Load the file "
@@ -213,7 +254,18 @@ class Solution(eqx.Module):
             solution.estimate(lambda s: s.loss_matrix[-1, 0] / s.loss_matrix[0, 0])
             ```
         """
-        return self._estimate(quantity, others, with_bias=False)
+        found = self._estimate(quantity, others, with_bias=False)
+        if others or found.stderr is None or self._exact:
+            return found
+        return dataclasses.replace(found, _range=self._range_of(quantity))
+
+    def _range_of(self, quantity: Callable[..., Any]) -> Range | None:
+        for score in ("accuracy", "loss")[: 2 if self._loss_name else 1]:
+            shapes = {name: x.shape for name, x in self._values.items() if name.endswith(score)}
+            found = range_of(lambda x: quantity(self._with(x)), shapes, is_bounded=score != "loss")
+            if found is not None:
+                return found
+        return None
 
     def _estimate(
         self, quantity: Callable[..., Any], others: tuple["Solution", ...] = (), *, with_bias: bool

@@ -37,6 +37,7 @@ _AXES = {
 }
 _CONTEXT = {
     "targets": ("example", "output"),
+    "has_classes": (),  # in place of the targets
     "heads": ("example", "output"),
     "example_weights": ("phase", "example"),
     "head_scales": ("output",),
@@ -63,6 +64,8 @@ def _axes(name: str, count: int) -> tuple[str, ...]:
     """The axes of a stored variable that has `count` of them, in a Solution's order."""
     if name.startswith("stats_"):
         return ("replica", _STATS.get(name.removeprefix("stats_"), "entry"))[:count]
+    if name.startswith("earlier_"):
+        return ("replica", "earlier_phase", "known_task")[-count:]
     plain = name.removeprefix("replica_").removeprefix("left_out_")
     axes = ("replica",) * (plain != name) + (_AXES | _CONTEXT | _OTHERS).get(plain, ())
     if plain in ("ntk", "gradient_kernel") and count > len(axes):
@@ -100,6 +103,10 @@ def to_dataset(solution: Any) -> "xarray.Dataset":
     for name, array in solution.stats.items():
         found[f"stats_{name}"] = _axes(f"stats_{name}", array.ndim), array
     found |= {name: (_CONTEXT[name], array) for name, array in solution._context.items()}
+    if (earlier := solution._earlier) is not None:
+        parts = dict(task_weights=earlier.task_weights) | earlier.scores
+        parts |= {f"left_out_{name}": array for name, array in earlier.left_out.items()}
+        found |= {f"earlier_{name}": (_axes("earlier_", x.ndim), x) for name, x in parts.items()}
     found |= {f"status_{name}": ((), getattr(solution.status, name)) for name in _STATUS}
     found |= dict(
         task_weights=(("phase", "task"), solution.task_weights),
@@ -116,7 +123,7 @@ def to_dataset(solution: Any) -> "xarray.Dataset":
         ),
         attrs=dict(
             format="dmft.Solution",
-            format_version=FORMAT_VERSION if any(_cuts(solution.settings)) else 1,
+            format_version=FORMAT_VERSION,
             settings=json.dumps(solution.settings),
             versions=json.dumps({name: package_version(name) for name in packages}),
             notes=json.dumps(solution.notes),
@@ -140,9 +147,7 @@ def with_checkpoint(dataset: "xarray.Dataset", checkpoint: Encoded) -> "xarray.D
         for name, array in zip(names, checkpoint.arrays, strict=True)
     }
     shapes = json.dumps([array.shape for array in checkpoint.arrays])
-    return dataset.assign(arrays).assign_attrs(
-        format_version=FORMAT_VERSION, checkpoint=checkpoint.text, checkpoint_shapes=shapes
-    )
+    return dataset.assign(arrays).assign_attrs(checkpoint=checkpoint.text, checkpoint_shapes=shapes)
 
 
 def _checkpoint_in(dataset: "xarray.Dataset") -> Encoded | None:
@@ -164,8 +169,8 @@ def package_version(package: str) -> str:
         return "unknown"
 
 
-def fields_of(dataset: "xarray.Dataset", two_time: Any) -> dict[str, Any]:
-    """A Solution's fields. `two_time` is the class that holds two-time kernels."""
+def fields_of(dataset: "xarray.Dataset", two_time: Any, earlier: Any) -> dict[str, Any]:
+    """A Solution's fields. `two_time` and `earlier` are the classes of those two."""
 
     def array(name: str) -> Any:
         axes = _axes(name, dataset[name].ndim)
@@ -184,6 +189,14 @@ def fields_of(dataset: "xarray.Dataset", two_time: Any) -> dict[str, Any]:
         values = {name: array(prefix + name) for name in _AXES if prefix + name in dataset}
         kernels = {name[9:]: values.pop(name) for name in [*values] if name.startswith("two_time_")}
         groups[group] = values | ({"two_time": two_time(**kernels)} if kernels else {})
+    if "earlier_task_weights" in dataset:
+        scores = (
+            {name: array(prefix + name) for name in _AXES if prefix + name in dataset}
+            for prefix in ("earlier_", "earlier_left_out_")
+        )
+        groups["_earlier"] = earlier(array("earlier_task_weights"), *scores)
+    absent = "has_classes" if "targets" in dataset else "targets"
+    context = [] if current else [name for name in _CONTEXT if name != absent]
     return dict(
         **groups,
         steps=array("steps"),
@@ -193,7 +206,7 @@ def fields_of(dataset: "xarray.Dataset", two_time: Any) -> dict[str, Any]:
             **{n: array(f"status_{n}") for n in _STATUS}, _advice=dataset.attrs.get("advice", "")
         ),
         stats={name[6:]: array(name) for name in map(str, dataset) if name.startswith("stats_")},
-        _context={name: array(name) for name in _CONTEXT if not current},
+        _context={name: array(name) for name in context},
         _description=Description(dataset.attrs["settings"]),
         _checkpoint=_checkpoint_in(dataset),
         phase_ends=tuple(dataset["phase_ends"].values.tolist()),
@@ -219,7 +232,7 @@ def _check_whole(dataset: "xarray.Dataset") -> None:
         phase=len(training["phases"] or tasks),
         example=sum(examples),
         example_2=sum(examples),
-        replica=settings["solver"].get("replicas", 1),
+        replica=settings["solver"].get("replicas") or 1,
     ) | json.loads(dataset.attrs.get("sizes", "{}"))
     for axis, size in expected.items():
         if sizes.get(axis, size) != size:

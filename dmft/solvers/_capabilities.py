@@ -95,6 +95,15 @@ FEATURES = (
     ),
     Feature("minibatches, `momentum`, `pull` and `stop_loss`", lambda r: True, {}),
     Feature(
+        "minibatches or buffers without a `seed`, with a checkpoint or `start=`",
+        lambda r: r.problem.draws and (r.record.checkpoint or r.problem.start is not None),
+        {
+            TWO_TIME: "On two-time kernels all replicas go on from one list of steps: give the "
+            "training a `seed`, or use Causal",
+            EXACT: _NOT_EXACT,
+        },
+    ),
+    Feature(
         "`weight_decay` and `layer_rates`",
         lambda r: r.decays or r.problem.hyperparameters.layer_rates is not None,
         {EXACT: _NOT_EXACT},
@@ -204,17 +213,17 @@ def check_capabilities(column: str, request: Request) -> None:
             raise ValueError(feature.refusals[column].format(network=network))
 
 
-def as_solved(network: Network, training: Training, *, is_whole: bool) -> Training:
+def as_solved(network: Network, training: Training, *, is_last: bool) -> Training:
     """Return the training with a standard network's optimiser in unit coordinates.
 
-    If no other solve comes before or after, methods of strength 0 are left out, with their cost.
+    If no other solve can come after, methods of strength 0 are left out, with their cost.
     """
     if not isinstance(training, GradientDescent):
         return training
     optimizer = training.optimizer
     if isinstance(network, StandardMLP) and not isinstance(optimizer, UpdateRule | None):
         training = dataclasses.replace(training, optimizer=MuP(optimizer))
-    active = tuple(method for method in training.method if not (is_whole and _is_off(method)))
+    active = tuple(method for method in training.method if not (is_last and _is_off(method)))
     unchanged = len(active) == len(training.method)
     return training if unchanged else dataclasses.replace(training, method=active)
 

@@ -4,16 +4,18 @@ import dataclasses
 import math
 
 import equinox as eqx
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from ..problem._kept import KeptExamples
 from ..problem._layout import Names
 from ..problem._networks import Network
-from ..problem._problem import Problem, earlier_phases
+from ..problem._problem import Problem
 from ..problem._sealed import Sealed
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent, Training
 from ..training._state import TrainState
+from ._history import History
+from ._private import for_file
 
 
 class Origin(eqx.Module):
@@ -33,6 +35,20 @@ class Origin(eqx.Module):
     even_inputs: Float[Array, "example input"] | None = None
 
 
+class Junction(eqx.Module):
+    """How a training goes on from its checkpoint.
+
+    Attributes:
+        stream: the number of its first order of minibatches, and the steps taken in that.
+        trained: those of its tasks that the checkpoint's buffer draws from already.
+        keeps_state: whether the optimiser's state carries on. None, if it is the same optimiser's.
+    """
+
+    stream: tuple[int, int] | Int[Array, " 2"]
+    trained: tuple[int, ...] = eqx.field(static=True)
+    keeps_state: bool | None = eqx.field(static=True)
+
+
 class Checkpoint(eqx.Module):
     """Each replica's TrainState. Its initial weights are drawn again, from `key`.
 
@@ -40,10 +56,10 @@ class Checkpoint(eqx.Module):
         settings: the network, the solver, and the origin's schedule.
         scales: γ / γ_head for each output.
         optimizer: in words, what the states of the optimiser belong to.
-        phases: how many of them the stream of minibatches has passed.
-        uninterrupted: whether those two are to carry on.
+        is_random: whether the replicas have drawn examples of their own.
         methods: the names of the methods whose states it holds.
-        kept: the examples in their buffer.
+        kept: the examples that their buffer draws from.
+        even_inputs: only in a file of format 2, which has them in place of `TrainState.summary`.
     """
 
     key: PRNGKeyArray
@@ -57,8 +73,9 @@ class Checkpoint(eqx.Module):
     channel_axis: int | None = eqx.field(static=True)
     columns: tuple[Names | None, Names | None] = eqx.field(static=True)
     optimizer: str | None = eqx.field(static=True)
-    phases: int = eqx.field(static=True)
-    uninterrupted: bool = eqx.field(static=True, default=False)
+    is_random: bool = eqx.field(static=True, default=False)
+    history: History = eqx.field(static=True, default=History())
+    junction: Junction | None = None
     methods: tuple[str, ...] = eqx.field(static=True, default=())
     kept: KeptExamples | None = None
     even_inputs: Float[Array, "example input"] | None = None
@@ -70,6 +87,9 @@ class Checkpoint(eqx.Module):
 
     def with_network(self, network: Network, solver: eqx.Module) -> "Checkpoint":
         return dataclasses.replace(self, settings=Sealed.of((network, solver, self.schedule)))
+
+    def for_file(self) -> "Checkpoint":
+        return for_file(self)
 
 
 def optimizer_kind(training: Training) -> str | None:
@@ -83,7 +103,7 @@ def make_checkpoint(
     problem: Problem, task: Task, origin: Origin, states: TrainState | None
 ) -> Checkpoint:
     """Return a checkpoint that still lacks its network and solver."""
-    batched = getattr(problem.training, "batch_size", None) is not None
+    columns, earlier = task._columns, problem.start.columns if problem.start else (None, None)
     kept = None
     if problem.final_buffer is not None:
         rows, weights = problem.final_buffer
@@ -99,10 +119,9 @@ def make_checkpoint(
         outputs=problem.num_outputs,
         example_shape=task.x.shape[1:],
         channel_axis=task.channel_axis,
-        columns=task._columns,
+        columns=(columns[0] or earlier[0], columns[1] or earlier[1]),
         optimizer=optimizer_kind(problem.training),
-        phases=earlier_phases(problem.start) + problem.num_phases if batched else 0,
+        is_random=problem.is_random,
         methods=tuple(type(method).__name__ for method in problem.methods),
         kept=kept,
-        even_inputs=origin.even_inputs,
     )

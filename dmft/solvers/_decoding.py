@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,11 @@ from ..problem._networks import CNN, MLP, ResNet
 from ..problem._protocol import Hyperparameters, StepInfo
 from ..problem._sealed import Sealed
 from ..problem._standard import StandardMLP
-from ..results._encoding import Encoded
+from ..results._encoding import Encoded, Private
 from ..rules._optimizer import OptState
 from ..training._state import TrainState
 from ._checkpoint import Checkpoint
+from ._history import History, Known
 from .causal._solver import Causal
 from .finite._architecture import Weights
 from .finite._convolutional_forward import ImageBatch
@@ -28,9 +30,18 @@ from .finite._solver import FiniteWidth
 from .fixed_point._solver import FixedPoint
 from .fixed_point._unrolled import TwoLosses, UnrolledSchedule
 
+
+def _checkpoint(*, phases: int = 0, uninterrupted: bool = False, **fields: Any) -> Checkpoint:
+    """Format 2 has no history, but it counts the orders of minibatches that it has used."""
+    return Checkpoint(**{"history": History(stream=(max(phases, 1) - 1, 0))} | fields)
+
+
 # The names are part of the file format, so a class that is renamed keeps its old entry.
 _KINDS: dict[str, Callable[..., object]] = {
-    "Checkpoint": Checkpoint,
+    "Checkpoint": _checkpoint,
+    "History": History,
+    "Known": Known,
+    "Private": Private,
     "TrainState": TrainState,
     "OptState": OptState,
     "Parameters": Parameters,
@@ -61,7 +72,8 @@ def decoded(stored: Encoded) -> Checkpoint:
             case list():
                 return tuple(map(walk, value))
             case {"array": number}:
-                return jnp.asarray(stored.arrays[number])
+                with jax.ensure_compile_time_eval():  # the host reads the places of examples
+                    return jnp.asarray(stored.arrays[number])
             case {"key": data, "impl": impl}:
                 return jax.random.wrap_key_data(walk(data), impl=impl)
             case {"sealed": tree}:

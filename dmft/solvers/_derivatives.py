@@ -13,6 +13,7 @@ from ..problem._training import Training, above_zero
 from ..training._record import Record
 from ._solver import Solver
 from .causal._crossings import obstacle
+from .exact._solver import Exact
 
 _FEW = 4  # an array of so few entries, such as one rate per phase, counts as scalars
 DOZENS = 32  # so many differences are never refused: their cost is in proportion to one solve's
@@ -153,7 +154,7 @@ def policy_of(
             f"not {derivative!r}"
         )
     network, is_asked = problem.network, isinstance(derivative, Differences)
-    if solver._exact or not (is_asked or can_jump(network, problem.training, solver)):
+    if isinstance(solver, Exact) or not (is_asked or can_jump(network, problem.training, solver)):
         return None
     lacking = obstacle(solver, problem, record)
     if lacking and isinstance(derivative, Crossings):

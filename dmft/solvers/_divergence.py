@@ -1,7 +1,6 @@
 """Which method, if any, made training diverge. The test is to train again without it."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 
 from ..problem._arrays import concrete_or_none
@@ -11,18 +10,18 @@ from ..results._solution import Solution
 _RUNAWAY_WEIGHT = 1e8
 
 
-def warn_if_weights_ran_away(solution: Solution, training: Training) -> None:
+def note_if_weights_ran_away(solution: Solution, training: Training) -> str | None:
     """A saturating activation can hide from the outputs that a method has blown up some weights."""
     largest = concrete_or_none(solution.stats.get("largest_weight", 0.0))
     if isinstance(training, GradientDescent) and largest is not None:
         size = float(largest.max())
         if size > _RUNAWAY_WEIGHT and concrete_or_none(solution.status.ok):
             causes = "; or ".join(f"{type(m).__name__}: {m._remedy()}" for m in training.method)
-            warnings.warn(
+            return (
                 f"Some weights have run away, to {size:.0e}, although the outputs stay finite. "
-                f"The likely cause is {causes}.",
-                stacklevel=4,
+                f"The likely cause is {causes}."
             )
+    return None
 
 
 def with_cause(

@@ -28,10 +28,13 @@ def as_sampling_tolerance(value: float | None, replicas: int) -> float | None:
     return above_zero(value, "tolerance")
 
 
-def refined(solve: Callable[[Any], Solution], solver: Any) -> tuple[Any, Solution]:
+def refined(
+    solve: Callable[[Any], Solution], solver: Any, *, is_random: bool
+) -> tuple[Any, Solution]:
     """Return the solver that meets the tolerance, and its solution.
 
-    The bias falls as 1 / samples, so a quarter of them adds three times as much again.
+    The bias falls as 1 / samples, so a quarter of them adds three times as much again. Where
+    training `is_random`, the replicas differ at any number of samples.
     """
     tolerance, solver = solver.tolerance, dataclasses.replace(solver, tolerance=None)
     if tolerance < 16 * precision():
@@ -43,7 +46,7 @@ def refined(solve: Callable[[Any], Solution], solver: Any) -> tuple[Any, Solutio
                 "`tolerance` chooses array sizes, so it cannot work under `jit` or `vmap`. Solve "
                 "once outside them, and take the sizes from `solution.settings['solver']`."
             )
-        if not solution.status:
+        if solution.status.name != "success":
             return solver, solution
         variance = _mean_square(solution.outputs_stderr)
         error, bias = math.sqrt(variance.max()), 0.0
@@ -60,7 +63,7 @@ def refined(solve: Callable[[Any], Solution], solver: Any) -> tuple[Any, Solutio
             if bias <= tolerance:
                 found = dict(error=jnp.asarray(error), bias=jnp.asarray(bias))
                 return solver, dataclasses.replace(solution, stats=solution.stats | found)
-        solver = _larger(solver, (error / tolerance) ** 2, bias / tolerance)
+        solver = _larger(solver, (error / tolerance) ** 2, bias / tolerance, is_random)
         if solver.samples * solver.replicas > _MOST_SAMPLES:
             raise ValueError(
                 f"`tolerance`={tolerance:g} would need about {solver.samples * solver.replicas:,} "
@@ -82,13 +85,15 @@ def _mean_square(values: Any) -> np.ndarray:
     return np.mean(np.square(concrete_or_none(values)), axis=(1, 2))  # type: ignore[arg-type]
 
 
-def _larger(solver: Any, variance: float, bias: float) -> Any:
+def _larger(solver: Any, variance: float, bias: float, is_random: bool) -> Any:
     """`variance` and `bias` are multiples of what is allowed. Sizes grow by powers of 2."""
 
     def doubled(factor: float) -> int:
         return 2 ** max(0, math.ceil(math.log2(max(factor, 1))))
 
     work = doubled(_MARGIN * variance) if variance > 1 else 1
-    wider = max(min(work, _CACHED_SAMPLES // solver.samples), doubled(min(bias, 4)))
-    replicas = solver.replicas * -(-work // wider)
+    wider = max(
+        min(work, _CACHED_SAMPLES // solver.samples) * (not is_random), doubled(min(bias, 4))
+    )
+    replicas = solver.replicas * (work if is_random else -(-work // wider))
     return dataclasses.replace(solver, samples=solver.samples * wider, replicas=replicas)

@@ -223,7 +223,8 @@ def _begin(
 ) -> tuple[Model, LoopState]:
     def replica(number: Int[Array, ""]) -> tuple[Model, LoopState]:
         earlier = jax.tree.map(lambda x: x[number], earlier_states(problem))
-        model = solver._model(problem, record, origin, replica_key(origin.key, number), earlier)
+        key = replica_key(origin.key, number)
+        model = solver._model(problem.for_replica(key), record, origin, key, earlier)
         return model, begin(model, record, timeline)
 
     make_room_to_compile()

@@ -19,7 +19,7 @@ def check_mesh(solver: object) -> None:
             "`jax.sharding.Mesh(devices, names)`"
         )
     for axis, name in (("replicas", "replicas"), ("samples", "samples"), ("samples", "width")):
-        if getattr(solver, name, 0) % _devices(axis):
+        if (getattr(solver, name, None) or 0) % _devices(axis):
             raise ValueError(
                 f"`{name}` is {getattr(solver, name)}, which does not divide among the "
                 f"{_devices(axis)} devices on the mesh's {axis!r} axis"
@@ -67,6 +67,10 @@ def replica_key(key: PRNGKeyArray, number: Int[Array, ""]) -> PRNGKeyArray:
     return jax.random.fold_in(key, number)
 
 
+def replica_keys(key: PRNGKeyArray, replicas: int) -> PRNGKeyArray:
+    return jax.vmap(replica_key, (None, 0))(key, jnp.arange(replicas))
+
+
 def over_replicas(
     run: Callable[[PRNGKeyArray, PyTree], Tree],
     key: PRNGKeyArray,
@@ -77,8 +81,7 @@ def over_replicas(
 
     A CPU is fastest with one population in cache at a time; an accelerator wants them all.
     """
-    keys = jax.vmap(replica_key, (None, 0))(key, jnp.arange(replicas))
-    devices = _devices("replicas")
+    keys, devices = replica_keys(key, replicas), _devices("replicas")
     if devices == 1:
         if on_cpu():
             return everywhere(jax.lax.map(lambda pair: run(*pair), (keys, each)))

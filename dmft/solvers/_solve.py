@@ -6,27 +6,31 @@ from collections.abc import Sequence
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import concrete_or_none, flag, precision, unreachable
+from ..problem._arrays import concrete_or_none, flag, frozen, precision, unreachable
+from ..problem._assembly import assemble
 from ..problem._checks import check
 from ..problem._networks import Network
-from ..problem._problem import Problem, assemble
+from ..problem._problem import Problem
+from ..problem._scales import note_on_scale
 from ..problem._status import Code, SolveError, Status, guarded
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
-from ..results._baseline import warn_if_nothing_learned
+from ..results._baseline import note_if_nothing_learned
 from ..results._solution import Solution
 from ..training._record import Record, Timeline, timeline
 from ._budget import record_advice, record_bytes, refuse_if_too_large
 from ._capabilities import Request, as_solved, check_capabilities, in_cheapest_space
 from ._compiled import bounded_jit, make_room_to_compile
-from ._continuing import checkpoint_of, continuing, with_method_states, with_optimizer_state
+from ._continuing import checkpoint_of, continuing, joined, matched
 from ._derivatives import Derivative, Differences, can_jump, policy_of
 from ._differentiated import when_differentiated
-from ._divergence import warn_if_weights_ran_away, with_cause
+from ._divergence import note_if_weights_ran_away, with_cause
+from ._earlier import earlier_scores
+from ._history import History, recognised
 from ._kinks import KinkedSolve, stand_in
+from ._limitless import note_on_scatter, tested, with_single_networks
 from ._refine import refined
 from ._sampling import as_key
 from ._second_order import first_order_only
@@ -34,7 +38,6 @@ from ._segments import Monitor, solve_in_segments, work_of
 from ._sharding import check_mesh
 from ._solver import Solver
 from ._stages import Settings, conclude, prepare, train_narrower, train_replicas, with_settings
-from ._width import warn_if_far_from_the_limit
 from .causal._solver import Causal, default_samples
 from .fixed_point._grid import as_stepped, with_flow_steps
 from .fixed_point._solver import FixedPoint
@@ -69,8 +72,8 @@ def solve(
         start: a Solution with `Record(checkpoint=True)`, whose trained network to go on from. Its
             solver and draws are kept; tasks and training are new.
         keep_optimizer_state: with `start`, whether the momentum or the optimiser's state carries
-            on, and with it the stream of minibatches, so that two solves equal one. By default it
-            starts afresh, with a warning that False silences. Methods always keep what they hold.
+            on. By default it does if the optimiser is of the same kind, so that two solves equal
+            one. Methods always keep what they hold.
         derivative: how arrays of settings are differentiated where training has kinks, as under
             ReLU. By default they are differenced, and a gradient that would take over 3 × 10¹²
             multiply-adds is refused. `Differences()` lifts that limit. `Crossings()` and
@@ -109,15 +112,20 @@ def solve_under(
     throw: bool = True,
 ) -> Solution:
     """Do what `solve` does, with a `monitor` for what the host does during a long run."""
-    tasks, training = check(network, tasks, training)
-    training = as_solved(
-        network, training, is_whole=start is None and not getattr(record, "checkpoint", True)
-    )
+    if not isinstance(record, Record):
+        raise TypeError(f"`record` must be a dmft.Record, not {type(record).__name__}")
     checkpoint = None if start is None else checkpoint_of(start, "`start`")
     if checkpoint is not None:
+        tasks = [
+            matched(checkpoint, task) for task in ([tasks] if isinstance(tasks, Task) else tasks)
+        ]
+    tasks, training = check(network, tasks, training)
+    training = as_solved(network, training, is_last=not record.checkpoint)
+    history = History() if checkpoint is None else checkpoint.history
+    listed = recognised(tasks) if checkpoint is not None or record.checkpoint else ()
+    if checkpoint is not None:
         solver = continuing(checkpoint, network, tasks, solver)
-        checkpoint = with_optimizer_state(checkpoint, training, keep_optimizer_state)
-        checkpoint = with_method_states(checkpoint, training)
+        checkpoint = joined(checkpoint, listed, training, record, keep_optimizer_state)
     elif keep_optimizer_state:
         raise ValueError("`keep_optimizer_state` needs a `start` to take the state from")
     solver = Causal(samples=default_samples(network)) if solver is None else solver
@@ -127,44 +135,87 @@ def solve_under(
         solver = with_flow_steps(solve, network, tasks, flow, solver, record, key)
     training, record = as_stepped(tasks, training, solver, record)
 
-    def attempt(solver: Solver, training: Training = training) -> Solution:
-        while True:
-            settings = network, tasks, training, solver, checkpoint
-            shapes, marks, notes, size = _plan(settings, record)
-            policy = policy_of(derivative, solver, shapes, record)
-            when_differentiated(settings, record, marks, policy, size)
-            if long := solve_in_segments(settings, shapes, record, marks, key, monitor):
-                solver, solution = long
-                return dataclasses.replace(solution, notes=solver._check(shapes, record))
-            if policy is None:
-                solution = _solve(settings, record, marks, None, key)
-            else:
-                cost = work_of(solver, shapes, record, marks), size
-                solution = KinkedSolve(_solve, record, marks, policy, *cost, throw)(settings, key)
-            solution = dataclasses.replace(solution, notes=notes)
-            # One program cannot grow its rank, but it is short: starting again costs little.
-            larger = solver._enlarged(shapes)
-            if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
-                return solution
-            solver = larger
+    refines, is_random = getattr(solver, "tolerance", None), False
+    if refines or getattr(solver, "_exact", False):
+        is_random = _plan((network, tasks, training, solver, checkpoint), record)[0].is_random
+        solver = solver._for_own_draws() if is_random else solver
 
-    refines = getattr(solver, "tolerance", None)
-    sized, solution = refined(attempt, solver) if refines else (solver, attempt(solver))
+    def attempt(solver: Solver, training: Training = training) -> Solution:
+        settings = network, tasks, training, solver, checkpoint
+        solution = _attempt(settings, record, key, derivative, monitor, throw)
+
+        def with_fewer(samples: int) -> Solution:
+            smaller = dataclasses.replace(solver, samples=samples)  # type: ignore[call-arg]
+            bare = dataclasses.replace(
+                record, kernels=False, per_output=False, samples=0, checkpoint=False
+            )
+            return _attempt(
+                frozen((network, tasks, training, smaller, None)), bare, key, None, monitor, False
+            )
+
+        if checkpoint is None and not solver._extrapolates:  # which has run them already
+            solution = tested(solution, solver._samples, with_fewer)
+        return with_single_networks(solution)
+
+    if refines:
+        sized, solution = refined(attempt, solver, is_random=is_random)
+    else:
+        sized, solution = solver, attempt(solver)
     if _is(solution.status, Code.DIVERGED):
         solution = with_cause(solution, training, lambda other: attempt(solver, other))
     if training is not flow:
         steps = jnp.arange(len(solution.steps))
         solved = network, tasks, flow, sized, None
         solution = with_settings(dataclasses.replace(solution, steps=steps), solved, asked, key)
+    if start is not None:
+        solution = dataclasses.replace(
+            solution, _earlier=earlier_scores(solution, start, history, listed)
+        )
+    if solution._checkpoint is not None:
+        kept = dataclasses.replace(solution._checkpoint, history=history.after(listed, tasks, flow))
+        solution = dataclasses.replace(solution, _checkpoint=kept)
+    found = (
+        note_on_scale(network, tasks),
+        *solution.notes,
+        note_if_nothing_learned(solution),
+        note_if_weights_ran_away(solution, training),
+        note_on_scatter(solution),
+    )
+    solution = dataclasses.replace(solution, notes=tuple(filter(None, found)))
     for text in solution.notes:
         warnings.warn(text, stacklevel=3)
-    warn_if_nothing_learned(solution)
-    warn_if_weights_ran_away(solution, training)
-    if solver._pooled:
-        warn_if_far_from_the_limit(solution, is_extrapolated=solver._extrapolates)
     differenced = can_jump(network, training, solver) or isinstance(derivative, Differences)
     solution = first_order_only(solution, solver._first_order_only(network, differenced))
     return guarded(solution, solution.status.ok, _raise, solution.status) if throw else solution
+
+
+def _attempt(
+    settings: Settings,
+    record: Record,
+    key: PRNGKeyArray,
+    derivative: Derivative | None,
+    monitor: Monitor,
+    throw: bool,
+) -> Solution:
+    while True:
+        network, tasks, training, solver, checkpoint = settings
+        shapes, marks, notes, size = _plan(settings, record)
+        policy = policy_of(derivative, solver, shapes, record)
+        when_differentiated(settings, record, marks, policy, size)
+        if long := solve_in_segments(settings, shapes, record, marks, key, monitor):
+            solver, solution = long
+            return dataclasses.replace(solution, notes=solver._check(shapes, record))
+        if policy is None:
+            solution = _solve(settings, record, marks, None, key)
+        else:
+            cost = work_of(solver, shapes, record, marks), size
+            solution = KinkedSolve(_solve, record, marks, policy, *cost, throw)(settings, key)
+        solution = dataclasses.replace(solution, notes=notes)
+        # One program cannot grow its rank, but it is short: starting again costs little.
+        larger = solver._enlarged(shapes)
+        if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
+            return solution
+        settings = network, tasks, training, larger, checkpoint
 
 
 def plan(
@@ -172,7 +223,7 @@ def plan(
 ) -> tuple[Problem, Timeline, float]:
     """Refuse what `solve` would, and give the problem's shapes, its records and its bytes."""
     tasks, training = check(network, tasks, training)
-    training = as_solved(network, training, is_whole=False)
+    training = as_solved(network, training, is_last=False)
     shapes, marks, _, size = _plan((network, tasks, training, solver, None), record)
     return shapes, marks, size
 
@@ -181,8 +232,6 @@ def _plan(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[
     network, tasks, training, solver, checkpoint = settings
     if not isinstance(solver, Solver):
         raise TypeError(f"`solver` must be a solver such as dmft.Causal(), not {solver!r}")
-    if not isinstance(record, Record):
-        raise TypeError(f"`record` must be a dmft.Record, not {type(record).__name__}")
     if isinstance(training, GradientFlow) and (training.rtol or 1) < 4 * precision():
         raise unreachable("rtol", training.rtol, 4 * precision())
     check_mesh(solver)
@@ -224,5 +273,5 @@ def _is(status: Status, code: Code) -> bool:
 
 
 def _raise(status: Status) -> None:
-    if not np.all(np.asarray(status.code) == Code.SUCCESS):
+    if not status:
         raise SolveError(status.message)

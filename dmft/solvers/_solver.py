@@ -25,7 +25,6 @@ class Solver(eqx.Module):
 
     # Whether replicas estimate one limit, so that a loss is that of their mean outputs.
     _pooled: ClassVar[bool] = True
-    _exact: ClassVar[bool] = False
 
     @abc.abstractmethod
     def _model(
@@ -52,7 +51,16 @@ class Solver(eqx.Module):
 
     @property
     def _replicas(self) -> int:
-        return getattr(self, "replicas", 1)
+        return getattr(self, "replicas", None) or 1
+
+    @property
+    def _exact(self) -> bool:
+        """Whether nothing is random, so that one run has an error bar of 0."""
+        return False
+
+    def _for_own_draws(self) -> "Solver":
+        """Return the solver for a training in which each replica draws its own examples."""
+        return self
 
     @property
     def _samples(self) -> int:
@@ -78,8 +86,8 @@ class Solver(eqx.Module):
         """Return what all replicas are drawn from."""
         return plain_origin(problem, key)
 
-    def _joined(self, run: Run, problem: Problem, timeline: Timeline) -> Run:
-        """Do what needs all the replicas' runs at once."""
+    def _joined(self, run: Run, problem: Problem, timeline: Timeline, keys: PRNGKeyArray) -> Run:
+        """Do what needs all the replicas' runs at once. `keys` are theirs."""
         return run
 
     def _narrower(self, problem: Problem) -> "Solver | None":

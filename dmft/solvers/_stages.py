@@ -8,11 +8,14 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import frozen
+from ..problem._arrays import Scalar, frozen
+from ..problem._assembly import assemble
 from ..problem._networks import Network
-from ..problem._problem import Problem, assemble
+from ..problem._problem import Problem
+from ..problem._status import Code, code_if, note
 from ..problem._tasks import Task
 from ..problem._training import Training
 from ..results._measure import measure
@@ -20,11 +23,13 @@ from ..results._settings import describe
 from ..results._solution import Solution
 from ..training._driver import drive
 from ..training._model import Run
+from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
 from ..training._state import TrainState
 from ._capabilities import in_cheapest_space
 from ._checkpoint import Checkpoint, Origin, make_checkpoint
-from ._sharding import Tree, over_replicas
+from ._limitless import is_limitless, relative_scatter
+from ._sharding import Tree, over_replicas, replica_keys
 from ._solver import Solver
 from ._width import TwoWidths, with_advice_on_narrow_runs
 
@@ -47,7 +52,8 @@ def train_replicas(
     solver: Solver, problem: Problem, origin: Origin, record: Record, timeline: Timeline
 ) -> Run:
     def replica(key: PRNGKeyArray, earlier: TrainState | None) -> Run:
-        return drive(solver._model(problem, record, origin, key, earlier), record, timeline)
+        model = solver._model(problem.for_replica(key), record, origin, key, earlier)
+        return drive(model, record, timeline)
 
     if solver._exact:  # it has nothing to spread over a mesh
         return jax.tree.map(lambda x: x[None], replica(origin.key, None))
@@ -83,27 +89,49 @@ def conclude(
     timeline: Timeline,
 ) -> Solution:
     (_, tasks, _, solver, _), (run, narrow) = settings, runs
-    joined, bias = solver._joined(run, problem, timeline), None
-    if narrow is not None and (narrower := solver._narrower(problem)) is not None:
-        narrow = solver._joined(narrow, _for_narrow_run(solver, problem), timeline)
+    keys = replica_keys(origin.key, solver._replicas)
+    joined, bias = solver._joined(run, problem, timeline, keys), None
+    pooled, limitless = solver._pooled and not problem.is_random, None
+    narrower = None if narrow is None else solver._narrower(problem)
+    if narrow is not None:
+        narrow = solver._joined(narrow, _for_narrow_run(solver, problem), timeline, keys)
+    if pooled and solver._samples and solver._replicas > 1:
+        scatter = _scatter(joined, problem, record)
+        quarter = _scatter(narrow, problem, record) if narrow and solver._extrapolates else None
+        limitless = is_limitless(scatter, solver._samples, quarter)
+        stats = joined.stats | dict(scatter=jnp.full(solver._replicas, scatter))
+        joined = dataclasses.replace(joined, stats=stats)
+    if narrow is not None and narrower is not None:
         both = TwoWidths((solver._samples, narrower._samples), joined, narrow)
-        joined, bias = (both.unbiased(), None) if solver._extrapolates else (joined, both.bias())
+        if solver._extrapolates:
+            joined = both.unbiased(unless=False if limitless is None else limitless)
+        else:
+            bias = both.bias()
     solution = measure(
         joined,
         problem,
         record,
         timeline,
         tuple(task.name or f"task {number}" for number, task in enumerate(tasks)),
-        pooled=solver._pooled,
+        keys,
+        pooled=pooled,
         exact=solver._exact,
         width_bias=bias,
     )
+    if limitless is not None:
+        status = note(solution.status, code_if(limitless, Code.NO_LIMIT))
+        solution = dataclasses.replace(solution, status=status)
     if solver._extrapolates:
         solution = dataclasses.replace(solution, status=with_advice_on_narrow_runs(solution.status))
     checkpoint = (
         make_checkpoint(problem, tasks[0], origin, run.state) if record.checkpoint else None
     )
     return dataclasses.replace(solution, _checkpoint=checkpoint)
+
+
+def _scatter(run: Run, problem: Problem, record: Record) -> Scalar:
+    outputs = run.observations.outputs[:, :, : sum(recorded_sizes(problem, record)[0])]
+    return relative_scatter(problem.at_heads(outputs), problem.y[: problem.trained])
 
 
 def with_settings(

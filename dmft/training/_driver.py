@@ -84,9 +84,10 @@ def drive(model: Model, record: Record, timeline: Timeline) -> Run:
 
 
 def begin(model: Model, record: Record, timeline: Timeline) -> LoopState:
-    state = model.start()
-    optimizer_state = restored(state.optimizer_state, model.optimizer(), state.parameters)
-    state = dataclasses.replace(state, optimizer_state=optimizer_state)
+    state, start = model.start(), model.problem.start
+    must = bool(start and start.junction.keeps_state)
+    own = restored(state.optimizer_state, model.optimizer(), state.parameters, must=must)
+    state = TrainState(state.parameters, state.model_state, own)
     rows = recorded_rows(model.problem, record)
     blank = jax.eval_shape(lambda state: model.observe(state, record, rows), state)
     records = zeros(dataclasses.replace(blank, code=None), (timeline.size,))

@@ -26,10 +26,13 @@ class Record(eqx.Module):
         times: for gradient flow, record at these times, counted through all of training.
         after_switch: also record after each of so many first steps of every later phase, as
             `analysis.stability_gap` needs.
-        probe: record on only so many training examples of each task, drawn at random and alike in
-            every solve. Training still uses all, and held-out sets are still scored in full.
+        probe: record on only so many training examples of each task. Outputs and kernels are on
+            one random part, which is alike in every solve. For the scores each replica draws a
+            part of its own, unless the training has a `seed`. Held-out sets are scored in full.
         current_task: record only the task that each phase teaches, so that the cost is linear in
-            the tasks. The task axis then has one entry, and each set is cut to the smallest task's.
+            the tasks. The task axis then has one entry. Scores are on the whole of each set.
+            Where tasks differ in size, training outputs and kernels are on a probe of the
+            smallest one's, and held-out outputs are NaN past the end of a task's set.
         plasticity: keep each layer's share of dead units, and the effective rank of its features.
         kernels: keep Φ, G and the NTK between the recorded training examples.
         per_output: keep the output indices of G and the NTK, in place of their mean.

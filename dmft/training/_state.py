@@ -19,11 +19,13 @@ class TrainState(eqx.Module):
         parameters: what the model has learned, in its own parameter space.
         model_state: whatever else it carries along, such as its bases or its batch-norm images.
         optimizer_state: what the update rule and the methods remember.
+        summary: in a checkpoint, what the network needs of its examples in order to predict.
     """
 
     parameters: PyTree
     model_state: PyTree = None
     optimizer_state: OptState = OptState()
+    summary: PyTree = None
 
 
 def storable(state: TrainState, optimizer: Optimizer) -> TrainState:
@@ -43,13 +45,17 @@ def storable(state: TrainState, optimizer: Optimizer) -> TrainState:
     return dataclasses.replace(state, optimizer_state=OptState(rule, methods))
 
 
-def restored(kept: OptState, optimizer: Optimizer, parameters: PyTree) -> OptState:
-    """Return a fresh state for `optimizer`, with whatever `storable` kept put back into it."""
+def restored(kept: OptState, optimizer: Optimizer, parameters: PyTree, *, must: bool) -> OptState:
+    """Return a fresh state for `optimizer`, with whatever `storable` kept put back into it.
+
+    Unless the rule's state `must` carry on, that of another optimiser is dropped.
+    """
     fresh, rule, earlier = optimizer.init(parameters), kept.rule, iter(kept.methods)
-    if rule is None:
+    is_other = isinstance(rule, dict) and rule.keys() != _by_path(fresh.rule).keys()
+    if rule is None or (is_other and not must):
         rule = fresh.rule
     elif not isinstance(optimizer.rule, Descent):
-        rule = _filled(fresh.rule, rule, "`keep_optimizer_state` needs an optimiser")
+        rule = _filled(fresh.rule, rule, "`keep_optimizer_state` needs False, or an optimiser")
 
     def carried_on(chosen: MethodInUnits, own: PyTree) -> PyTree:
         method, problem, arrays = chosen.method, chosen.problem, next(earlier, None)

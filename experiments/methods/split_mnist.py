@@ -36,6 +36,7 @@ SOLVERS = sized(
 
 study = tomllib.loads(pathlib.Path(__file__).with_suffix(".toml").read_text("utf-8"))
 del study["sweep"]
+study["training"]["seed"] = 0  # so that the widths differ by nothing else
 if options.quick:
     study["data"] |= dict(name="digits", per_class=10)
     study["cases"] = {k: case for k, case in study["cases"].items() if k.startswith("domain")}

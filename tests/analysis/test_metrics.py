@@ -4,6 +4,7 @@ from cases import DESCENT, approx, random_tasks
 
 import dmft
 from dmft.analysis import average, feature_evolution, forgetting, forgetting_rate, learning
+from dmft.results._ranges import range_of
 
 ACCURACY = [[0.9, 0.5, 0.1], [1.0, 0.4, 0.2], [0.8, 0.3, 0.7]]
 LOSS = [[0.1, 9.0, 9.0], [0.05, 0.2, 9.0], [0.4, 0.3, 0.6]]
@@ -66,3 +67,30 @@ def test_feature_evolution_is_one_less_the_cka_of_the_features():
     cka = [norm(own.T @ f) ** 2 / (norm(own.T @ own) * norm(f.T @ f)) for f in later]
     assert float(feature_evolution(rich)) == approx(1 - np.mean(cka), rel=1e-3)
     assert abs(float(feature_evolution(lazy))) < 1e-6
+
+
+def test_the_forgetting_rate_of_a_task_learned_to_no_loss_is_undefined():
+    with pytest.raises(ValueError, match="Forgetting rate is undefined"):
+        dmft.analysis.forgetting_rate([[1e-13, 0.5], [0.05, 1e-13]])
+    assert float(dmft.analysis.forgetting_rate([[1e-4, 0.5], [0.05, 0]])) == pytest.approx(499)
+
+
+def test_a_task_that_is_never_trained_is_neither_learned_nor_forgotten():
+    training = dmft.GradientDescent(learning_rate=0.4, steps=20, phases=[2, 0])
+    solution = dmft.solve(dmft.MLP(richness=0), random_tasks((4, 4, 4)), training, dmft.Exact())
+    losses = np.asarray(solution.loss_matrix)
+    assert float(dmft.analysis.forgetting(solution)) == pytest.approx(losses[1, 2] - losses[0, 2])
+    assert float(dmft.analysis.learning(solution)) == pytest.approx(
+        (losses[0, 2] + losses[1, 0]) / 2
+    )
+
+
+def test_only_a_mean_of_scores_has_its_interval_cut_to_their_range():
+    shapes = dict(accuracy=(3, 2))
+
+    def found(quantity):
+        return np.array(range_of(lambda x: quantity(x["accuracy"]), shapes, is_bounded=True))
+
+    np.testing.assert_allclose(found(lambda a: 100 * (1 - a[-1].mean())), [0, 100])
+    for other in (lambda a: a[0, 0] - a[1, 0], lambda a: 2 * a[0, 0] - a[1, 0]):
+        assert np.isinf(found(other)).all()

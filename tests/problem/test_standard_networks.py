@@ -11,7 +11,7 @@ import pytest
 from cases import assert_agree
 
 import dmft
-from dmft.problem._protocol import minibatches
+from dmft.problem._assembly import assemble
 
 slow = pytest.mark.slow
 RNG = np.random.default_rng(0)
@@ -57,7 +57,7 @@ def sgd(optim, model, width):
     ids=["Adam", "SGD", "wider AdamW", "wider SGD"],
 )
 def test_a_pytorch_script_agrees_step_by_step(torch, width, ours, theirs):
-    training = dmft.GradientDescent(steps=9, batch_size=4, loss="cross_entropy", **ours)
+    training = dmft.GradientDescent(steps=9, batch_size=4, seed=0, loss="cross_entropy", **ours)
     solver, record = dmft.FiniteWidth(width=width, replicas=1), dmft.Record(checkpoint=True)
     solution = dmft.solve(NETWORK, TASKS, training, solver, record=record)
 
@@ -69,7 +69,7 @@ def test_a_pytorch_script_agrees_step_by_step(torch, width, ours, theirs):
     x = torch.tensor(np.concatenate([task.x for task in TASKS]))
     labels = torch.tensor(np.concatenate([task.labels for task in TASKS])).long()
     optimizer, outputs = theirs(torch.optim, model, width), [model(x).detach()]
-    for step, places in enumerate(minibatches([[12], [12]], (9, 9), 4, 0, 0).places[:-1]):
+    for step, places in enumerate(assemble(NETWORK, TASKS, training).minibatches.places[:-1]):
         rows = 12 * (step // 9) + np.array(places)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x[rows]), labels[rows]).backward()

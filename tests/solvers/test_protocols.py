@@ -10,7 +10,7 @@ import pytest
 from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, rms
 
 import dmft
-from dmft.problem._problem import assemble
+from dmft.problem._assembly import assemble
 from dmft.solvers.finite._architecture import FullyConnected
 
 slow = pytest.mark.slow
@@ -29,6 +29,7 @@ def all_terms(depth, steps=12):
         steps=steps,
         phases=dmft.protocols.replay(2, weight=0.3, buffer=2),
         batch_size=2,
+        seed=0,
         momentum=0.5,
         weight_decay=[0.05, 0.1],
         pull=0.2,
@@ -113,7 +114,7 @@ def test_the_limit_follows_real_networks(depth, solver):
 
 
 def test_an_epoch_sees_every_example_once():
-    training = dmft.GradientDescent(learning_rate=1e-3, epochs=1, batch_size=2)
+    training = dmft.GradientDescent(learning_rate=1e-3, epochs=1, batch_size=2, seed=0)
     lazy, tasks = dmft.MLP(richness=0), random_tasks((8, 4))
     batched = dmft.solve(lazy, tasks, training, dmft.Exact(), record=ENDS)
     assert batched.steps.tolist() == [0, 4, 6]

@@ -25,7 +25,7 @@ def rich_solution():
 def test_a_solution_survives_saving_and_opens_in_xarray(tmp_path):
     solution = rich_solution()
     for _ in range(2):  # the second time over a file that was read
-        solution.save(tmp_path / "a.nc")
+        solution.save(tmp_path / "a.nc", data=True)
         loaded = dmft.Solution.load(tmp_path / "a.nc")
     assert loaded.settings == solution.settings
     assert eqx.tree_equal(dataclasses.replace(loaded, _description=solution._description), solution)
@@ -62,7 +62,7 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path):
         with pytest.raises(ValueError, match="not a whole netCDF file"):
             dmft.Solution.load(path)
     for attrs, message in (
-        (dict(format_version=3), "upgrade dmft"),
+        (dict(format_version=4), "upgrade dmft"),
         (dict(format="x"), "not a saved"),
     ):
         plain.assign_attrs(attrs).to_netcdf(path)
@@ -77,7 +77,7 @@ RELEASED = STORED / "release_0.1.0/solution.nc"
 def edited(request, tmp_path):
     source = RELEASED
     if request.param == "saved now":
-        dmft.Solution.load(RELEASED).save(source := tmp_path / "now.nc")
+        dmft.Solution.load(RELEASED).save(source := tmp_path / "now.nc", data=True)
 
     def load(edit):
         edit(xarray.load_dataset(source)).to_netcdf(tmp_path / "edited.nc", engine="h5netcdf")

@@ -52,19 +52,39 @@ def test_the_gradient_is_that_of_the_extrapolated_value():
     assert float(jax.grad(loss)(1.0)) == pytest.approx(float(difference), rel=0.01)
 
 
+def test_oscillating_training_has_no_limit_and_is_scored_as_single_networks():
+    digits = dmft.data.load("digits", normalize=True)
+    tasks = dmft.data.permuted(digits, num_tasks=2, per_class=3, test_per_class=1)
+
+    def solved(learning_rate):
+        training = dmft.GradientDescent(learning_rate=learning_rate, steps=60)
+        return dmft.solve(dmft.MLP(), tasks, training, dmft.Causal(samples=512, replicas=4))
+
+    calm = solved(0.5)
+    assert (calm.status.name, calm.notes) == ("success", ())
+    with pytest.warns(UserWarning, match="no limit to report"):
+        found = solved(4.0)
+    assert found.status and found.status.name == "no_limit"
+    assert found.notes == (found.status.message,)
+    errors = np.asarray(found.replicas.outputs)[:, -1, 30:] - tasks[1].y
+    assert found.loss[-1, 1] == pytest.approx(np.mean(np.sum(errors**2, axis=2)) / 2, rel=1e-4)
+    assert found.loss[-1, 1] > 1.1 * np.mean(np.sum(errors.mean(axis=0) ** 2, axis=1)) / 2
+    for solution in (calm, found):
+        own = solution.estimate(lambda s: s.accuracy_matrix)
+        for estimate in (own, dmft.analysis.learning(solution, "accuracy")):
+            assert np.min(estimate.interval()) >= 0 and np.max(estimate.interval()) <= 1
+
+
 @pytest.mark.slow
-def test_oscillating_training_is_pointed_out_and_calm_training_is_not():
+def test_a_deep_network_that_oscillates_gently_has_no_limit_either():
     """Its error is far outside its error bar, and `width_bias` does not show it."""
     network, tasks = dmft.MLP(depth=3, activation="linear"), random_tasks((60, 60), 80)
 
-    def warned(learning_rate):
+    def status(learning_rate):
         training = dmft.GradientDescent(learning_rate=learning_rate, steps=40)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            dmft.solve(network, tasks, training, dmft.Causal(samples=512), record=ENDS)
-        return any(FAR in str(warning.message) for warning in caught)
+        return solve(network, tasks, training, dmft.Causal(samples=512)).status.name
 
-    assert warned(0.8)
-    assert not warned(0.3)
+    assert (status(0.8), status(0.3)) == ("no_limit", "success")
 
 
 def test_a_population_too_small_to_trust_is_pointed_out():

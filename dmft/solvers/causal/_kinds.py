@@ -66,7 +66,8 @@ class OfNeurons(_Sampling):
         return dataclasses.replace(sampling_origin(self.problem, key), even_inputs=even)
 
     def model(self, origin: Origin, key: PRNGKeyArray, earlier: TrainState | None) -> Model:
-        layers, rank = draw_layers(self.problem, origin, self.samples, key), self.capacity()
+        layers = draw_layers(self.problem, origin, self.samples, key, earlier and earlier.summary)
+        rank = self.capacity()
         return Population(self.problem, self.equations, *layers, rank, self.rank_tolerance, earlier)
 
 

@@ -32,7 +32,7 @@ _JITTER = 0.03
 
 
 def even_inputs(problem: Problem, samples: int) -> Float[Array, "example input"] | None:
-    """Return the inputs whose fields are to be even at depth. Going on keeps the earlier ones."""
+    """Return the inputs whose fields are to be even at depth."""
     if problem.start is not None:
         return problem.start.even_inputs
     room = min(samples // SAMPLES_PER_MATCHED, SOBOL_DIMENSIONS) - problem.num_outputs - 1
@@ -43,29 +43,43 @@ def even_inputs(problem: Problem, samples: int) -> Float[Array, "example input"]
 
 
 def draw_layers(
-    problem: Problem, origin: Origin, samples: int, key: PRNGKeyArray
+    problem: Problem,
+    origin: Origin,
+    samples: int,
+    key: PRNGKeyArray,
+    known: Float[Array, "layer example sample"] | None,
 ) -> tuple[InputOutputLayers, tuple[Matrix, ...]]:
-    """Return the first layer with the biases and the readout, and the matrices between them."""
+    """Return the first layer with the biases and the readout, and the matrices between them.
+
+    A checkpoint has the matrices' even directions `known`, so that it need not keep the inputs.
+    """
     assert origin.directions is not None
     network, inputs, count = problem.network, origin.even_inputs, problem.network.depth - 1
     outer = first = draw_outer_layers(problem, origin.directions, samples, key)
     matrices: Matrix = circulants(jax.random.fold_in(key, 1), count, samples)
+    fields = None if known is None else jnp.zeros_like(known[0])
     if inputs is not None:
         if problem.start is not None:
             earlier = dataclasses.replace(problem, x=inputs)
             first = draw_outer_layers(earlier, origin.directions, samples, key)
-        fields, keys = first.initial(jnp.arange(len(inputs))), jax.random.fold_in(key, 2)
+        fields = first.initial(jnp.arange(len(inputs)))
+    if fields is not None:
         matrices, biases, readouts = jax.lax.scan(
             lambda below, drawn: _even_layer(network, problem.num_outputs, below, *drawn),
             fields,
-            (matrices, jax.random.split(keys, count)),
+            (matrices, jax.random.split(jax.random.fold_in(key, 2), count), known),
         )[1]
         outer = dataclasses.replace(outer, biases=tuple(biases), readout=readouts[-1])
     return outer, tuple(jax.tree.map(operator.itemgetter(n), matrices) for n in range(count))
 
 
 def _even_layer(
-    network: Network, outputs: int, below: Field, base: Matrix, key: PRNGKeyArray
+    network: Network,
+    outputs: int,
+    below: Field,
+    base: Matrix,
+    key: PRNGKeyArray,
+    directions: Field | None,
 ) -> tuple[Field, tuple[Conditioned, Array, Array]]:
     """Give a layer one set of even points: for a readout, its bias, and the features below."""
     (examples, samples), (even_key, order_key, jitter_key) = below.shape, jax.random.split(key, 3)
@@ -73,9 +87,10 @@ def _even_layer(
     # In their own order, every layer's points would share one pattern.
     points = over_samples(points[:, jax.random.permutation(order_key, samples)])
     readout, bias, images = jnp.split(points, [outputs, outputs + 1])
-    features = network.activation(below)
-    features = divide(features, root(jnp.mean(features**2)))
-    directions = whitened(whitened(features + _JITTER * normal(jitter_key, examples, samples)))
+    if directions is None:
+        features = network.activation(below)
+        features = divide(features, root(jnp.mean(features**2)))
+        directions = whitened(whitened(features + _JITTER * normal(jitter_key, examples, samples)))
     matrix = Conditioned(base, directions, images - base.apply(directions))
     coupling = SampledCoupling(matrix, None, hidden_scales(network)[0], network.weight_init)
     bias = network.bias_init * network._from_normal(bias[0])

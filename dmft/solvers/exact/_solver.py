@@ -1,7 +1,7 @@
 """The two limits that need no sampling."""
 
+import dataclasses
 import math
-from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -24,6 +24,7 @@ from .._second_order import Setting
 from .._sharding import is_spread
 from .._solver import Solver
 from ..limit._kernel_machine import KernelMachine
+from ..limit._solver import DEFAULT_REPLICAS
 from ._linear import EXACT_FLOW_TOLERANCE, coordinates, linear_population
 
 
@@ -34,24 +35,34 @@ class Exact(Solver):
     Args:
         rank: for deep linear networks, room for so many directions in each layer. By default it
             is guessed from the problem's size, and outside `jit` and `vmap` it grows as needed.
+        replicas: runs on different minibatches or replay buffers, whose scatter then gives the
+            error bars. By default 16 where the training draws those and has no `seed`.
     """
 
     rank: int | None = eqx.field(static=True)
-    _exact: ClassVar[bool] = True
+    replicas: int | None = eqx.field(static=True)
 
-    def __init__(self, *, rank: int | None = None):
+    def __init__(self, *, rank: int | None = None, replicas: int | None = None):
         self.rank = None if rank is None else as_int(rank, "rank")
+        self.replicas = None if replicas is None else as_int(replicas, "replicas")
+
+    @property
+    def _exact(self) -> bool:
+        return self.replicas is None
+
+    def _for_own_draws(self) -> "Exact":
+        return dataclasses.replace(self, replicas=DEFAULT_REPLICAS) if self._exact else self
 
     def _capacity(self, problem: Problem) -> int:
         moving = 16 * problem.network.depth * math.ceil(problem.num_outputs**0.5)
         return self.rank or min(problem.trained, problem.x.shape[1] + 1) + moving
 
     def _enlarged(self, problem: Problem) -> "Exact":
-        return Exact(rank=2 * self._capacity(problem))
+        return dataclasses.replace(self, rank=2 * self._capacity(problem))
 
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
         idle = ("Exact has no replicas or samples to spread over the mesh, so it uses one device.",)
-        return idle * is_spread()
+        return idle * (is_spread() and self._exact)
 
     def _first_order_only(self, network: Network, differenced: bool) -> dict[str, Setting]:
         """Name the richness, since the lazy solution lacks the term in γ²."""

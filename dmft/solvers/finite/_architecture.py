@@ -100,6 +100,13 @@ class Architecture(eqx.Module):
     def in_training(self, batch: Batch) -> Function:
         return self.at_record(batch.indices, None)
 
+    def statistics(self, model_state: PyTree, weights: Weights) -> PyTree:
+        """Return what `at_record` finds from the state's examples under these weights."""
+        return None
+
+    def with_statistics(self, rows: Int[Array, " example"], statistics: PyTree) -> Function:
+        return self.at_record(rows, None)
+
     def first_memory(self) -> PyTree:
         return None
 

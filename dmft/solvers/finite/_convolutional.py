@@ -130,6 +130,15 @@ class Convolutional(Architecture):
     def at_record(self, rows: Int[Array, " example"], model_state: ImageBatch | None) -> Function:
         return eqx.Partial(_outputs, self.network, self._beside(rows, model_state), len(rows))
 
+    def statistics(self, model_state: ImageBatch | None, weights: Weights) -> PyTree:
+        return model_state and tuple(
+            forward(self.network, self._fed(model_state), weights).statistics
+        )
+
+    def with_statistics(self, rows: Int[Array, " example"], statistics: PyTree) -> Function:
+        inputs = self._beside(rows, None)
+        return lambda weights: forward(self.network, inputs, weights, statistics).outputs
+
     def features(self, batch: Batch, weights: Weights) -> list[Float[Array, "example feature"]]:
         """They are as the readout would see them: flattened, or means over positions."""
         found = forward(self.network, self._trained_on(batch), weights).features

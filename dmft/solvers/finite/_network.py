@@ -1,5 +1,6 @@
 """A real network in training. It has its own forward pass, and gets its gradient by autodiff."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -88,9 +89,13 @@ class RealNetwork(Model):
         return jax.lax.cond(tiny, lambda: use(derivative), lambda: use(quotient))
 
     def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
+        summary = self.earlier and self.earlier.summary
+
         def evaluate(rows: Array) -> Outputs:
-            raw = self.architecture.at_record(rows, state.model_state)
-            return self.by_regime(lambda f: f(state.parameters), raw, self._subtracted(raw))
+            raw = before = self.architecture.at_record(rows, state.model_state)
+            if summary and self.problem.is_idle:
+                raw, before = (self.architecture.with_statistics(rows, own) for own in summary)
+            return self.by_regime(lambda f: f(state.parameters), raw, self._subtracted(before))
 
         outputs = in_blocks(evaluate, rows.evaluated, self.architecture.block)
         if not record._inspects:
@@ -101,6 +106,10 @@ class RealNetwork(Model):
         )
 
     def finish(self, run: Run, state: TrainState, record: Record) -> Run:
+        if run.state is not None and state.model_state is not None:
+            both = self.weights(state.parameters), self.initial
+            summary = tuple(self.architecture.statistics(state.model_state, own) for own in both)
+            run = dataclasses.replace(run, state=dataclasses.replace(run.state, summary=summary))
         problem, lazy_form = self.problem, self.architecture.has_lazy_form
         # These two act on θ itself, which is of order 1/γ in these units.
         raw = not isinstance(problem.optimizer, UpdateRule | None)

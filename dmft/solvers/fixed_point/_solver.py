@@ -10,9 +10,10 @@ from jaxtyping import PRNGKeyArray
 from ...equations._order_parameters import OrderParameters, Window
 from ...equations._saddle_point import SaddlePoint
 from ...problem._arrays import as_int, flag, precision, unreachable
+from ...problem._assembly import assemble
 from ...problem._checks import check
 from ...problem._networks import Network
-from ...problem._problem import Problem, assemble
+from ...problem._problem import Problem
 from ...problem._tasks import Task
 from ...problem._training import GradientDescent, above_zero
 from ...training._model import Model
@@ -127,7 +128,7 @@ class FixedPoint(SamplingSolver):
         key = jax.random.fold_in(as_key(key), 0)
         directions = principal_directions(problem.x[: problem.trained])
         outer_layers = draw_outer_layers(problem, directions, self.samples, key)
-        window = whole_window(problem, unroll(problem), outer_layers, key)
+        window = whole_window(problem, unroll(problem.for_replica(key)), outer_layers, key)
         return lazy_guess(self.equations, window), window
 
     def _rule(self, problem: Problem, record: Record) -> Iteration:
@@ -195,7 +196,7 @@ class FixedPoint(SamplingSolver):
         origin = super()._origin(problem, record, key)
         if not _two_time(problem, record):
             return origin
-        return Origin(origin.key, origin.directions, schedule=unroll(problem))
+        return Origin(origin.key, origin.directions, schedule=unroll(problem.for_replica(key)))
 
     def _model(
         self,
@@ -207,6 +208,8 @@ class FixedPoint(SamplingSolver):
     ) -> Model:
         assert origin.directions is not None
         rule, schedule = self._rule(problem, record), origin.schedule
+        if schedule is not None and problem.draws:
+            schedule = unroll(problem)
         everything = problem if schedule is None else dataclasses.replace(problem, x=schedule.x)
         outer_layers = draw_outer_layers(everything, origin.directions, self.samples, key)
         population = Population(problem, self.equations, outer_layers, earlier=earlier)

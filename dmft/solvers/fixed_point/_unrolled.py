@@ -76,7 +76,9 @@ def unroll(problem: Problem) -> UnrolledSchedule:
         typical_field(problem.network, problem.x[: problem.trained]),
     )
     start = problem.start
-    return own if start is None else _joined(start.schedule, own, start.uninterrupted)
+    if start is None:
+        return own
+    return _joined(start.schedule, own, start.junction.keeps_state is not False)
 
 
 def _joined(past: UnrolledSchedule, own: UnrolledSchedule, uninterrupted: bool) -> UnrolledSchedule:

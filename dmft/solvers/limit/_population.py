@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from ...equations._basis import Basis, grow_all
-from ...equations._couplings import Matrix, SampledCoupling
+from ...equations._couplings import Conditioned, Matrix, SampledCoupling
 from ...equations._dynamics import InitialNetwork, Neurons, Parameters, forward, untrained_network
 from ...equations._kernels import sample_kernels
 from ...equations._passes import LimitPasses, LimitUnits
@@ -114,6 +114,11 @@ class Population(Model):
 
     def finish(self, run: Run, state: TrainState, record: Record) -> Run:
         stats = run.stats | self._ranks(state)
+        even = [matrix.directions for matrix in self.matrices if isinstance(matrix, Conditioned)]
+        if run.state is not None and even:
+            run = dataclasses.replace(
+                run, state=dataclasses.replace(run.state, summary=jnp.stack(even))
+            )
         return dataclasses.replace(run, stats=stats, initial_ntk=self.initial_ntk(record))
 
     def initial_ntk(self, record: Record) -> Float[Array, "example output trained output"] | None:

@@ -35,5 +35,5 @@ class SamplingSolver(Solver):
     def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
         return sampling_origin(problem, key)
 
-    def _joined(self, run: Run, problem: Problem, timeline: Timeline) -> Run:
-        return corrected(run, problem, timeline)
+    def _joined(self, run: Run, problem: Problem, timeline: Timeline, keys: PRNGKeyArray) -> Run:
+        return corrected(run, problem, timeline, keys)
