@@ -5,7 +5,7 @@ All take a Solution and the name of a score: "loss", "accuracy" or "error" (1 âˆ
 score may stand in for the Solution. After `start=`, the earlier solves' phases count too.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,18 +50,19 @@ def learned_before(weights: Float[Array, "phase task"]) -> Bool[Array, "phase ta
     return own_phases(weights) < jnp.arange(len(weights))[:, None]
 
 
-def _after(earlier: Array | None, weights: Float[Array, "phase task"]) -> Float[Array, "all known"]:
+def _after(
+    earlier: Earlier | None, weights: Float[Array, "phase task"]
+) -> Float[Array, "all known"]:
     if earlier is None:
         return weights
-    return jnp.concatenate(
-        [earlier, jnp.pad(weights, ((0, 0), (0, len(earlier.T) - len(weights.T))))]
-    )
+    others = earlier.task_weights.shape[1] - weights.shape[1]
+    return jnp.concatenate([earlier.task_weights, jnp.pad(weights, ((0, 0), (0, others)))])
 
 
 def own_phases_in(solution: Solution) -> Int[Array, " task"]:
     """Return `own_phases` with those before `start=` counted too, which get negative numbers."""
-    earlier, weights = solution._earlier and solution._earlier.task_weights, solution.task_weights
-    past = 0 if earlier is None else len(earlier)
+    earlier, weights = solution._earlier, solution.task_weights
+    past = 0 if earlier is None else len(earlier.task_weights)
     return own_phases(_after(earlier, weights))[: weights.shape[1]] - past
 
 
@@ -85,9 +86,9 @@ def _course(solution: Solution, score: str) -> _Course:
     if name not in solution._values:
         raise ValueError(f"There is no {score!r}: the tasks have no {score.split('_')[0]} set")
     if earlier is not None:
-        blank = np.full((solution.num_replicas, *earlier.task_weights.shape), np.nan)
-        scores, left_out = earlier.scores.get(name, blank[0]), earlier.left_out.get(name, blank)
-        earlier = Earlier(earlier.task_weights, dict(score=scores), dict(score=left_out))
+        blank: Any = np.full((solution.num_replicas, *earlier.task_weights.shape), np.nan)
+        found = earlier.scores.get(name, blank[0]), earlier.left_out.get(name, blank)
+        earlier = Earlier(earlier.task_weights, *(dict(score=part) for part in found))
     left_out = solution._without_each(name) if solution.num_replicas > 1 else None
     own = solution._values[name], left_out, solution.task_weights, solution.phase_ends
     return _Course(*own, earlier)
@@ -113,7 +114,7 @@ def _measure(source: Solution | Numbers, score: str, metric: str) -> Estimate:
         scores = real(source, "solution")
         if scores.ndim != 2 or scores.shape[0] != scores.shape[1]:
             raise ValueError(f"Give a Solution or a [task, task] matrix, not shape {scores.shape}")
-        course = _Course(scores, None, np.eye(len(scores)), tuple(range(len(scores))))
+        course = _Course(scores, None, jnp.eye(len(scores)), tuple(range(len(scores))))
         count, exact, flipped, is_positive = 1, False, False, False
     (value, flaw), stderr = _evaluate(course, metric, flipped, kind)
 
@@ -148,7 +149,7 @@ def _evaluate(course: _Course, metric: str, flipped: bool, kind: str) -> tuple[_
         before, past = before[: len(stack), :, :tasks], len(earlier.task_weights)
         is_known = jnp.concatenate([~jnp.isnan(before[0]), is_known])
         stack = jnp.concatenate([jnp.where(jnp.isnan(before), 0, before), stack], axis=1)
-    own = own_phases(_after(earlier and earlier.task_weights, weights))[:tasks]
+    own = own_phases(_after(earlier, weights))[:tasks]
     # An earlier phase has one record, at its start. The last of them ends at this solve's time 0.
     rows = np.array([*range(1, past + 1), *(past + end for end in ends)])
     stack = 1 - stack if flipped else stack

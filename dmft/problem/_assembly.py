@@ -71,7 +71,7 @@ class _Members:
 
     def add(self, parts: Sequence[tuple[int, Pool, np.ndarray]], *, is_kept: bool) -> Array:
         """Add a group, of some rows from each pool, and return weights with a sum of 1."""
-        is_drawn = self.seed is None and any(len(rows) < pool.count for _, pool, rows in parts)
+        is_drawn = self.seed is None and any(len(rows) < pool.size for _, pool, rows in parts)
         first = len(self.rows)
         for order, pool, rows in parts:
             places = len(self.rows) + np.arange(len(rows))
@@ -217,7 +217,7 @@ def assemble(
     def padded(each: Sequence[Array]) -> Array:
         return jnp.stack([jnp.pad(values, (0, size - len(values))) for values in each])
 
-    rows = np.concatenate([np.zeros(0, int), *(p.first + np.arange(p.count) for p in final or ())])
+    rows = np.concatenate([np.zeros(0, int), *(p.first + np.arange(p.size) for p in final or ())])
     final_shares = jnp.ones(len(rows)) if shares is None else shares[rows]
     return Problem(
         network,
@@ -238,5 +238,5 @@ def assemble(
         sizes=sizes,
         example_shape=jax.eval_shape(lambda t: _inputs(network, t, t), tasks[0]).shape[1:],
         task_heads=tuple(task.outputs or tuple(range(outputs)) for task in tasks),
-        final_buffer_sizes=tuple(pool.count for pool in final or ()),
+        final_buffer_sizes=tuple(pool.size for pool in final or ()),
     )

@@ -54,8 +54,8 @@ def shuffled(place: Int[Array, "*shape"], count: ArrayLike, salt: Salt) -> Int[A
 class Streams(NamedTuple):
     """For each phase, the number of its order of minibatches, and the steps already taken in it."""
 
-    numbers: Int[ArrayLike, " phase"]
-    taken: Int[ArrayLike, " phase"]
+    numbers: Int[np.ndarray, " phase"]
+    taken: Int[np.ndarray, " phase"]
 
 
 def streams(tasks: Sequence[tuple[int, ...]], steps: Sequence[int]) -> Streams:
@@ -73,7 +73,7 @@ class Slots(NamedTuple):
 
     group: Int[ArrayLike, "phase slot"]
     first: Int[ArrayLike, "phase slot"]  # the group's first member
-    count: Int[ArrayLike, "phase slot"]  # its members
+    members: Int[ArrayLike, "phase slot"]  # how many it has
     size: Int[ArrayLike, "phase slot"]  # its slots
     column: Int[ArrayLike, "phase slot"]  # which of them this one is
 
@@ -100,9 +100,9 @@ class Minibatches(eqx.Module):
         phase = jnp.sum(rows >= self.starts[1:], axis=1)
         (slot, stream), starts = jax.tree.map(lambda x: x[phase], self.undrawn), self.starts[phase]
         position = (rows + (stream.taken - starts)[:, None]) * slot.size + slot.column
-        epoch, place = jnp.divmod(position, slot.count)
+        epoch, place = jnp.divmod(position, slot.members)
         order = salted(salt, _MINIBATCHES, stream.numbers[:, None], slot.group, epoch)
-        return dataclasses.replace(self, places=slot.first + shuffled(place, slot.count, order))
+        return dataclasses.replace(self, places=slot.first + shuffled(place, slot.members, order))
 
 
 def minibatches(
@@ -114,7 +114,7 @@ def minibatches(
     so a batch's weighted loss is an unbiased estimate of the phase's.
     """
     most = max(sum(min(size, count) for count in counts) for counts in groups)
-    table = np.tile(Slots(0, 0, 1, 1, 0), (len(groups), most, 1))
+    table = np.tile(np.array(Slots(0, 0, 1, 1, 0)), (len(groups), most, 1))
     factors = np.zeros((len(groups), most))
     places = np.zeros((0 if seed is None else sum(steps) + 1, most), np.int32)
     starts = np.cumsum(steps) - np.array(steps)
@@ -128,7 +128,7 @@ def minibatches(
             table[phase, own] = [Slots(group, first, count, taken, n) for n in range(taken)]
             factors[phase, own] = count / taken
             if seed is not None:
-                number, skipped = (int(np.asarray(part)[phase]) for part in stream)
+                number, skipped = (int(part[phase]) for part in stream)
                 needed = (skipped + length) * taken
                 epochs = np.tile(np.arange(count, dtype=np.int32), (needed // count + 1, 1))
                 order = np.random.default_rng([seed, number, group]).permuted(epochs, axis=1)
@@ -143,19 +143,19 @@ def minibatches(
 
 
 class Subset(NamedTuple):
-    """Members of a phase that are a random part of one task, whose examples start at `first`.
+    """Members of a phase that are a random part of one task, whose `size` examples start at `first`.
 
     A task has one `order`, so that a shrinking buffer keeps examples that it had. The weights of
     one `group` in a phase have a fixed sum.
     """
 
-    phase: int
-    places: np.ndarray
-    first: int
-    count: int
-    order: int
-    group: int
-    is_kept: bool  # by a method, and not by the protocol
+    phase: ArrayLike
+    places: ArrayLike
+    first: ArrayLike
+    size: ArrayLike
+    order: ArrayLike
+    group: ArrayLike
+    is_kept: ArrayLike  # by a method, and not by the protocol
 
 
 class Subsets(eqx.Module):
@@ -179,7 +179,7 @@ class Subsets(eqx.Module):
         """Return other members, and what multiplies their equal weights."""
         own, factors = self.entries, jnp.ones(members.shape)
         order = salted(salt, jnp.where(own.is_kept, _KEPT, _REPLAYED), own.order)
-        rows = own.first + shuffled(members[own.phase, own.places] - own.first, own.count, order)
+        rows = own.first + shuffled(members[own.phase, own.places] - own.first, own.size, order)
         if self.shares is not None:
             totals = jnp.zeros((2, len(rows))).at[0, own.group].add(self.shares[rows])
             total, count = totals.at[1, own.group].add(1)[:, own.group]

@@ -21,10 +21,10 @@ class KeptExamples(eqx.Module):
 
 
 class Pool(NamedTuple):
-    """A task that has been trained: `count` examples, numbered from `first`."""
+    """A task that has been trained: `size` examples, numbered from `first`."""
 
     first: int
-    count: int
+    size: int
 
 
 def buffer_size(methods: Sequence[eqx.Module]) -> int | None:
@@ -56,8 +56,8 @@ def pools(
 
 def buffer(room: int | None, trained: Sequence[Pool], seed: int) -> list[np.ndarray]:
     """Return each task's examples in the buffer, by their numbers."""
-    counts = share_of_buffer([pool.count for pool in trained], room)
+    counts = share_of_buffer([pool.size for pool in trained], room)
     return [
-        pool.first + np.random.default_rng([seed, number]).permutation(pool.count)[:count]
+        pool.first + np.random.default_rng([seed, number]).permutation(pool.size)[:count]
         for number, (pool, count) in enumerate(zip(trained, counts, strict=True))
     ]

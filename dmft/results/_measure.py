@@ -42,6 +42,7 @@ def measure(
     phases, shown = jnp.asarray(timeline.records[0]), seen.outputs
     if record.current_task:
         counted = jax.vmap(lambda phase: recorded_rows(problem, record, phase).counted)(phases)
+        assert counted is not None
         shown = jnp.where(counted[..., None], shown, jnp.nan)
     replicas: dict[str, Any] = {
         named(split, "outputs"): shown[..., rows, :]
@@ -69,7 +70,8 @@ def measure(
     task_weights = problem.task_weights
     if record.current_task:
         task_weights, task_names = jnp.ones((problem.num_phases, 1)), ("current task",)
-        values, own, left_out = jax.vmap(scored, (0, 1), Scores(0, 1, 1))(phases, seen.outputs)
+        by_time = jax.vmap(lambda *now: tuple(scored(*now)), in_axes=(0, 1), out_axes=(0, 1, 1))
+        values, own, left_out = by_time(phases, seen.outputs)
     else:
         values, own, left_out = scored(0, seen.outputs)
     values |= jax.tree.map(lambda x: x.mean(axis=0), replicas)

@@ -33,7 +33,8 @@ from .fixed_point._unrolled import TwoLosses, UnrolledSchedule
 
 def _checkpoint(*, phases: int = 0, uninterrupted: bool = False, **fields: Any) -> Checkpoint:
     """Format 2 has no history, but it counts the orders of minibatches that it has used."""
-    return Checkpoint(**{"history": History(stream=(max(phases, 1) - 1, 0))} | fields)
+    fields.setdefault("history", History(stream=(max(phases, 1) - 1, 0)))
+    return Checkpoint(**fields)
 
 
 # The names are part of the file format, so a class that is renamed keeps its old entry.

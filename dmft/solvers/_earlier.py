@@ -54,8 +54,8 @@ def _joined(
     past: Earlier | None,
     last: Earlier,
     starts: Int[np.ndarray, " phase"],
-    moved: Int[np.ndarray, " known"],
-    columns: dict[str, Int[np.ndarray, " known"]],
+    moved: Int[Array, " known"],
+    columns: dict[str, Int[Array, " known"]],
 ) -> Earlier:
     def taken(values: Array, places: Array, blank: float) -> Float[Array, "*lead phase known"]:
         is_there = (places >= 0) & (places < values.shape[-1])

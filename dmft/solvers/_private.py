@@ -52,8 +52,8 @@ def for_file(checkpoint: PyTree) -> PyTree:
 
     def marked(x: Array, y: Array | None) -> tuple[Private, Private | None]:
         def rows_of(x: Array, y: Array | None) -> list[bytes]:
-            parts = [np.reshape(x, (-1, checkpoint.inputs)), *[y] * (y is not None)]
-            return [row.tobytes() for row in np.hstack(parts)]
+            flat = np.reshape(x, (-1, checkpoint.inputs))
+            return [row.tobytes() for row in (flat if y is None else np.hstack([flat, y]))]
 
         wanted = rows_of(x, y)
         found = {bytes(len(wanted[0])): (-1, -1, -1)} if wanted else {}

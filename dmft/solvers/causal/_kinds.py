@@ -66,8 +66,8 @@ class OfNeurons(_Sampling):
         return dataclasses.replace(sampling_origin(self.problem, key), even_inputs=even)
 
     def model(self, origin: Origin, key: PRNGKeyArray, earlier: TrainState | None) -> Model:
-        layers = draw_layers(self.problem, origin, self.samples, key, earlier and earlier.summary)
-        rank = self.capacity()
+        known = None if earlier is None else earlier.summary
+        layers, rank = draw_layers(self.problem, origin, self.samples, key, known), self.capacity()
         return Population(self.problem, self.equations, *layers, rank, self.rank_tolerance, earlier)
 
 
