@@ -1,35 +1,38 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 INSTALLED := .venv/.installed
-READY := .venv/.ready
 
-.PHONY: demo test test-slow test-exhaustive lint docs notebooks benchmark
+.PHONY: demo test test-slow test-torch test-exhaustive lint docs notebooks benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/dmft demo
 
-test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not exhaustive"
+test: $(INSTALLED)-test
+	$(PYTEST) -m "not slow and not exhaustive and not torch"
 
-test-slow: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not exhaustive"
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not exhaustive" --default-compiler tests/solvers/test_reference.py
+test-slow: $(INSTALLED)-test
+	$(PYTEST) -m "slow and not exhaustive and not torch"
+	$(PYTEST) -m "not slow and not exhaustive" --default-compiler tests/solvers/test_reference.py
 
-test-exhaustive: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m exhaustive
+test-torch: $(INSTALLED)-test $(INSTALLED)-torch
+	$(PYTEST) -m torch
 
-lint: $(READY)
+test-exhaustive: $(INSTALLED)-test
+	$(PYTEST) -m exhaustive
+
+lint: $(INSTALLED)-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-docs: $(READY)
+docs: $(INSTALLED)-docs
 	$(BIN)/mkdocs build
 
-notebooks: $(READY)
+notebooks: $(INSTALLED)-test $(INSTALLED)-docs
 	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
-benchmark: $(READY)
+benchmark: $(INSTALLED)-torch
 	for name in device first_answer one_layer depth width adam gradients scale memory capacity; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(INSTALLED): pyproject.toml
@@ -38,6 +41,7 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(READY): $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+# Each target installs only the extra that it needs.
+$(INSTALLED)-%: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

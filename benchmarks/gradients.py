@@ -12,7 +12,7 @@ import optax
 
 import dmft
 from dmft.solvers._differentiated import gradient_bytes
-from dmft.solvers._solve import plan
+from dmft.solvers._once import plan
 
 from ._harness import (
     ENDS,

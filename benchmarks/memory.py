@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import dmft
-from dmft.solvers._solve import plan
+from dmft.solvers._once import plan
 
 from ._harness import ENDS, Timing, isolated, once, random_tasks, show
 

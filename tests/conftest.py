@@ -1,10 +1,12 @@
+import gc
 import os
 
 import jax
 import pytest
 
-from dmft.solvers import _segments
-from dmft.solvers._compiled import make_room_to_compile
+from dmft.solvers import _once
+from dmft.solvers._compiled import Effort, make_room_to_compile
+from dmft.solvers._eager import Eager
 
 # Most of the tests' time is compiling. With XLA's older code generator and no optimisation, it is
 # about 5 times as fast. `--default-compiler` tests the code that users get.
@@ -21,6 +23,9 @@ def pytest_configure(config):
     # An unknown flag aborts XLA, so they are set only where they are known.
     if not config.option.default_compiler and jax.__version__.startswith("0.10."):
         os.environ["XLA_FLAGS"] = flags if QUICK_CODEGEN in flags else f"{flags} {QUICK_CODEGEN}"
+    # Tracing makes millions of small objects, and a traceback for each operation.
+    gc.set_threshold(200_000, 50, 50)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     # Each worker gets its own cores: XLA's threads would otherwise wait on each other's.
     worker = getattr(config, "workerinput", None)
     if worker and hasattr(os, "sched_setaffinity"):
@@ -38,13 +43,6 @@ def _shared_compilations(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _free_compiled_programs():
-    """Hundreds of them would otherwise add up to gigabytes."""
-    yield
-    jax.clear_caches()
-
-
 @pytest.fixture(autouse=True)
 def _room_to_compile():
     """Tests compile much that is not a solve."""
@@ -54,14 +52,18 @@ def _room_to_compile():
 @pytest.fixture(autouse=True)
 def _optimize_only_long_solves(request, monkeypatch):
     marked = request.node.get_closest_marker("optimized")
-    always, work_of = marked or request.config.option.default_compiler, _segments.work_of
-    if marked:
-        jax.clear_caches()  # they do not tell optimised programs from the others
+    always = marked or request.config.option.default_compiler
+    work_of, run = _once.work_of, Eager._run
 
     def noted(*problem):
         work = work_of(*problem)
         jax.config.update("jax_disable_most_optimizations", not always and work < WORTH_OPTIMIZING)
         return work
 
+    def with_little_effort(self, stage, effort, *arguments):
+        is_short = not always and self.work < WORTH_OPTIMIZING
+        return run(self, stage, Effort.LEAST if is_short else effort, *arguments)
+
     jax.config.update("jax_disable_most_optimizations", not always)
-    monkeypatch.setattr(_segments, "work_of", noted)
+    monkeypatch.setattr(_once, "work_of", noted)
+    monkeypatch.setattr(Eager, "_run", with_little_effort)

@@ -52,7 +52,7 @@ def workbook(path):
 
 
 def results(path):
-    dmft.Solution.load(STORED).save(path)
+    dmft.Solution.load(STORED).save(path, data=True)
     return lambda: dmft.Solution.load(path).replicas.ntk
 
 

@@ -23,7 +23,7 @@ PUBLISHED = ROOT / "experiments" / "results"
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
 
 
-def check_table(table):
+def check_table(table, is_loss=True):
     """What must hold of measurements at any size."""
     assert len(table) and table.notna().all(axis=None)
     assert not table.duplicated().any() or "draw" not in table
@@ -41,7 +41,9 @@ def check_table(table):
         gap, forgetting = table["average"] - table["learning"], table["forgetting"]
         rounding = 1e-4 * (table["average"] + table["learning"]) + 1e-6
         low, high = np.sort([forgetting / 2, forgetting], axis=0)
-        assert ((low - rounding <= gap) & (gap <= high + rounding)).all()
+        assert (gap <= high + rounding).all()
+        # An error is forgotten from its best since the task's own phase, which may be lower.
+        assert not is_loss or (low - rounding <= gap).all()
 
 
 def kinds_of_column(table):
@@ -71,7 +73,7 @@ def test_an_experiment_draws_its_figure_and_measures_what_is_published(
     paths = sorted(tmp_path.glob("quick/*.csv"))
     assert paths
     for path in paths:
-        check_table(table := pandas.read_csv(path))
+        check_table(table := pandas.read_csv(path), is_loss="_resnets" not in script.read_text())
         assert kinds_of_column(table) == kinds_of_column(pandas.read_csv(PUBLISHED / path.name))
 
 
@@ -132,7 +134,15 @@ def run_page(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(
+            page, id=page.stem, marks=[pytest.mark.torch] * ("import torch" in page.read_text())
+        )
+        for page in PAGES
+    ],
+)
 def test_the_code_on_a_page_learns_and_prints_numbers(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)

@@ -19,9 +19,11 @@ from ..problem._training import GradientFlow, Training
 from ..results._estimate import Estimate
 from ..results._solution import Solution
 from ..solvers._derivatives import Derivative, Differences, can_jump
+from ..solvers._once import plan
 from ..solvers._solve import solve
 from ..solvers._solver import Solver
 from ..solvers.causal._solver import Causal
+from ..solvers.exact._solver import Exact
 from ..training._record import Record
 
 Quantity = Callable[[Solution], ArrayLike | Estimate]
@@ -106,6 +108,9 @@ def objective_of(
     if not jax.tree.leaves(arrays):
         raise ValueError("`settings` holds no real number to differentiate")
     solver = Causal(replicas=_REPLICAS) if solver is None else solver
+    if solver._exact:
+        parts = Objective(quantity, problem, fixed, solver, record, derivative).parts(arrays)
+        solver = solver._for_own_draws() if plan(*parts, solver, record)[0].is_random else solver
     objective = Objective(quantity, problem, fixed, solver, record, derivative)
     return dataclasses.replace(objective, is_forward=_fans_out(objective, arrays)), arrays
 
@@ -120,7 +125,9 @@ def _fans_out(function: Objective, arrays: PyTree) -> bool:
     So it is when one number makes a whole schedule: forward mode then takes two solves, where
     reverse mode would take two for each step.
     """
-    if function.solver._exact or not isinstance(function.derivative, Differences | None):
+    if isinstance(function.solver, Exact) or not isinstance(
+        function.derivative, Differences | None
+    ):
         return False
 
     def probe(arrays: PyTree) -> tuple[None, bool]:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from ..problem._arrays import Numbers, real
 from ..problem._layout import by_name, column_names
+from ..problem._networks import Network
 from ..problem._scales import note_on_new_inputs
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent
@@ -15,7 +16,7 @@ from ..solvers._continuing import checkpoint_of
 from ..solvers._solve import solve
 
 
-def predict(solution: Solution, x: Numbers) -> Estimate:
+def predict(solution: Solution, x: Numbers, *, network: Network | None = None) -> Estimate:
     """Compute the trained network's outputs on new inputs.
 
     The solution must have been solved with `Record(checkpoint=True)`. A DataFrame's columns are
@@ -24,6 +25,8 @@ def predict(solution: Solution, x: Numbers) -> Estimate:
     Args:
         solution: what `solve` returned, or `Solution.load` read.
         x: the inputs, [example, ...].
+        network: after `load`, the network that was trained, if it has an activation or a layer of
+            your own.
 
     Returns:
         An Estimate, [example, output].
@@ -32,14 +35,15 @@ def predict(solution: Solution, x: Numbers) -> Estimate:
     x = by_name(real(x, "x"), column_names(x), checkpoint.columns[0], "`x`")
     if x.ndim == 0 or x.size == 0 or x.size != len(x) * checkpoint.inputs:
         raise ValueError(f"`x` must be [example, {checkpoint.inputs} inputs], not shape {x.shape}")
+    network = checkpoint.network if network is None else network
     y = jnp.zeros((len(x), checkpoint.outputs))
     idle = GradientDescent(learning_rate=0, steps=0)
     with warnings.catch_warnings(action="ignore"):  # they are about training, and nothing trains
         axis = checkpoint.channel_axis if x.shape[1:] == checkpoint.example_shape else None
         task = Task(0 * x[:1], y[:1], test=(x, y), channel_axis=axis)
-        seen = solve(checkpoint.network, task, idle, start=solution)
+        seen = solve(network, task, idle, checkpoint.solver, start=solution)
     trained = checkpoint.history.mean_square
-    if note := note_on_new_inputs(checkpoint.network, task.test or task, trained):
+    if note := note_on_new_inputs(network, task.test or task, trained):
         warnings.warn(note, stacklevel=2)
     stderr = seen.test_outputs_stderr
     return Estimate(seen.test_outputs[0], None if stderr is None else stderr[0], seen.num_replicas)

@@ -19,8 +19,9 @@ from rich.progress import (
 
 from ..results._solution import Solution
 from ..results._summary import printable
+from ..solvers._once import plan
 from ..solvers._segments import Monitor
-from ..solvers._solve import plan, solve_under
+from ..solvers._solve import solve_under
 from ._build import fingerprint
 from ._collect import OTHER_VERSION, collect
 from ._folder import Damaged, Folder

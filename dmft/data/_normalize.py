@@ -1,11 +1,14 @@
 """Inputs brought to the scale that richness and learning rate assume."""
 
+import functools
 from collections.abc import Sequence
 from typing import overload
 
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from ..problem._arrays import concrete_or_none, divide, flag, root
+from ..problem._arrays import Scalar, concrete_or_none, divide, flag, root
 from ..problem._checks import as_tasks
 from ..problem._tasks import Task
 from ._sequences import in_column_order, with_inputs
@@ -60,11 +63,21 @@ def normalize(
             for task in tasks
         ]
     else:
-        entries, mean = float(sum(task.x.size for task in fitted)), jnp.zeros(())
-        if flag(center, "center"):
-            mean = jnp.stack([jnp.sum(task.x) for task in fitted]).sum() / entries
-        size = root(jnp.stack([jnp.sum((task.x - mean) ** 2) for task in fitted]).sum() / entries)
+        mean, size = _moments([task.x for task in fitted], flag(center, "center"))
         if concrete_or_none(size) == 0:
             raise ValueError(f"The inputs are all {float(mean):g}, so they cannot be normalized")
-        scaled = [with_inputs(task, lambda x: (x - mean) / size) for task in tasks]
+        scaled = [with_inputs(task, lambda x: _scaled(x, mean, size)) for task in tasks]
     return scaled[0] if isinstance(data, Task) else scaled
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _moments(inputs: list[Array], center: bool) -> tuple[Scalar, Scalar]:
+    entries, mean = float(sum(x.size for x in inputs)), jnp.zeros(())
+    if center:
+        mean = jnp.stack([jnp.sum(x) for x in inputs]).sum() / entries
+    return mean, root(jnp.stack([jnp.sum((x - mean) ** 2) for x in inputs]).sum() / entries)
+
+
+@jax.jit
+def _scaled(x: Array, mean: Scalar, size: Scalar) -> Array:
+    return (x - mean) / size

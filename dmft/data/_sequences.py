@@ -1,5 +1,6 @@
 """Task sequences made from one data set."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..problem._arrays import as_int, scalar, unknown_name
+from ..problem._arrays import as_int, on_host, scalar, unknown_name
 from ..problem._layout import Names, by_name
 from ..problem._limits import MOST_MADE_NUMBERS, refuse_above
 from ..problem._tasks import Task, replaced
@@ -29,7 +30,7 @@ def _each_part(task: Task, change: Callable[[Task, str], Task]) -> Task:
 
 def _rows(task: Task, rows: np.ndarray) -> Task:
     bare = replaced(task, test=None, validation=None)
-    return jax.tree.map(lambda leaf: leaf[rows] if leaf.ndim else leaf, bare)
+    return jax.tree.map(lambda leaf: on_host(lambda x: x[rows], leaf) if leaf.ndim else leaf, bare)
 
 
 def with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
@@ -163,9 +164,12 @@ def permuted(
     def shuffled() -> Task:
         source = np.arange(len(outward))
         source[moving] = pixel_rng.permutation(moving)
-        shape = -1, channels, len(source), first.x[0].size // (channels * len(source))
+        shape = -1, channels, len(source), first.x.size // len(first.x) // (channels * len(source))
         # Channels move with their pixel.
-        task = with_inputs(first, lambda x: x.reshape(shape)[:, :, source].reshape(x.shape))
+        task = with_inputs(
+            first,
+            functools.partial(on_host, lambda x: x.reshape(shape)[:, :, source].reshape(x.shape)),
+        )
         if first._columns[0] is None or not len(moving):
             return task
         # A shuffled column is no longer what its name says.

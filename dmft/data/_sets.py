@@ -1,5 +1,6 @@
 """The named data sets."""
 
+import pathlib
 from collections.abc import Callable
 
 import numpy as np
@@ -41,10 +42,9 @@ CIFAR_HASH = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 
 
 def _digits() -> tuple[Part, Part]:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    x, labels = digits.images / 16, digits.target
+    """UCI's Optical Recognition of Handwritten Digits, by Alpaydin and Kaynak (CC BY 4.0)."""
+    with np.load(pathlib.Path(__file__).with_name("digits.npz")) as digits:
+        x, labels = digits["images"] / 16, digits["labels"].astype(int)
     return (x[:-360], labels[:-360]), (x[-360:], labels[-360:])
 
 

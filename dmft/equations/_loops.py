@@ -41,9 +41,14 @@ def when(is_needed: Bool[Array, ""], compute: Callable[[], Tree], otherwise: Tre
 
 
 def repeat(
-    step: Callable[[Carry, Array], Carry], carry: Carry, count: Int[Array, ""], bound: int
+    step: Callable[[Carry, Array], Carry], carry: Carry, count: Int[Array, ""], bound: int | None
 ) -> Carry:
-    """Apply `step(carry, index)` `count` times, where `count` may be traced but is ≤ `bound`."""
+    """Apply `step(carry, index)` `count` times, where `count` may be traced.
+
+    Reverse mode needs a `bound` on it. Without one, the loop compiles sooner.
+    """
+    if bound is None:
+        return jax.lax.fori_loop(0, count, lambda index, carry: step(carry, index), carry)
 
     def body(carry: Carry, index: Array) -> tuple[Carry, None]:
         return jax.lax.cond(index < count, lean, lambda carry, _: carry, carry, index), None

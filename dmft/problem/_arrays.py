@@ -2,7 +2,7 @@
 
 import difflib
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -38,6 +38,11 @@ def root(value: Array) -> Array:
     return jnp.where(value <= 0, 0, jnp.sqrt(jnp.where(value <= 0, 1, value)))
 
 
+def rounded_up(count: int, least: int) -> int:
+    """A power of 2 to pad `count` to, so that arrays of about that size share one program."""
+    return max(least, 1 << (count - 1).bit_length())
+
+
 def concrete_or_none(value: object) -> np.ndarray | None:
     """The value in NumPy, or None where a transformation such as `jit` hides it."""
     for reveal in (lambda v: v, jax.lax.stop_gradient):  # the second sees through `grad`
@@ -46,6 +51,18 @@ def concrete_or_none(value: object) -> np.ndarray | None:
         except jax.errors.TracerArrayConversionError:
             continue
     return None
+
+
+def library_for(tree: PyTree) -> tuple[Any, PyTree]:
+    """Return NumPy with the tree's arrays in it; or `jax.numpy` and the tree, if any is traced."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+        return jnp, tree
+    return np, jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def on_host(change: Callable[[Any], Any], array: Array) -> Array:
+    """Return `change(array)`, in NumPy unless it is traced: JAX compiles every small operation."""
+    return jnp.asarray(change(library_for(array)[1]))
 
 
 def real(value: object, name: str, *, minimum: float | None = None) -> Array:

@@ -1,5 +1,6 @@
 """From a network, its tasks and their training to the arrays of a Problem."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ._arrays import divide
+from ._arrays import divide, rounded_up
 from ._draws import Streams, Subset, Subsets, minibatches, streams
 from ._kept import Pool, buffer, buffer_size, pools
 from ._networks import ConvNet, Network
 from ._problem import SPLITS, Problem, columns_needed, phases_of
-from ._protocol import Hyperparameters
+from ._protocol import Hyperparameters, Rates
 from ._schedules import per_phase
 from ._standard import StandardMLP
 from ._tasks import Task
-from ._training import GradientDescent, Phase, SteppedFlow, Training
+from ._training import GradientDescent, Phase, SteppedFlow, Training, phase_rates
 
 
 class Examples(NamedTuple):
@@ -162,6 +163,15 @@ def task_weights_of(phases: Sequence[Phase], tasks: int) -> Float[Array, "phase 
     return jnp.zeros((len(phases), tasks)).at[rows, columns].set(weights)
 
 
+def _rates(training: GradientDescent, steps: Sequence[int]) -> Rates:
+    rates = [jnp.atleast_1d(rate) for rate in phase_rates(training, steps)]
+    lengths = np.array([len(rate) for rate in rates])
+    count = int(lengths.sum())
+    room = rounded_up(count + 1, 1024) if count > len(rates) else count + 1
+    values = jnp.concatenate([*rates, jnp.zeros(room - count)])
+    return Rates(values, *map(jnp.asarray, (np.cumsum(lengths) - lengths, lengths != 1, steps)))
+
+
 def _streams(phases: Sequence[Phase], steps: Sequence[int], start: PyTree) -> Streams:
     own = streams([phase.tasks for phase in phases], steps)
     if start is None:
@@ -198,9 +208,12 @@ def assemble(
     groups = [own.groups for own in members]
     hyperparameters = _hyperparameters(training, groups, boosts, start is not None)
 
-    kept = final = batches = None
+    kept = final = batches = steps = rates = None
     if descent:
         steps = per_phase(descent.steps, len(phases), "steps")
+        rates = _rates(descent, steps)
+        blank = dict(steps=0, learning_rate=0, seed=None if seed is None else 0)
+        training = dataclasses.replace(descent, **blank)  # type: ignore[arg-type]
         if room != 0:
             counts, seen = (earlier.sizes, start.junction.trained) if earlier else ((), ())
             inherited = [Pool(listed + sum(counts[:n]), count) for n, count in enumerate(counts)]
@@ -230,6 +243,7 @@ def assemble(
         kept_weights=None if kept is None else padded(kept),
         task_weights=task_weights,
         scales=scales,
+        rates=rates,
         hyperparameters=hyperparameters,
         minibatches=batches,
         subsets=Subsets.of([subset for own in members for subset in own.subsets], shares),
@@ -239,4 +253,6 @@ def assemble(
         example_shape=jax.eval_shape(lambda t: _inputs(network, t, t), tasks[0]).shape[1:],
         task_heads=tuple(task.outputs or tuple(range(outputs)) for task in tasks),
         final_buffer_sizes=tuple(pool.size for pool in final or ()),
+        timed=steps,
+        is_idle=steps is not None and not any(steps),
     )

@@ -24,12 +24,13 @@ def is_valid(problem: Problem) -> Bool[Array, ""]:
     """The checks on values that could not be made while they were traced."""
     floats = jax.tree.leaves(eqx.filter(problem, eqx.is_inexact_array))
     network, training = problem.network, problem.training
-    rate = training.duration if isinstance(training, GradientFlow) else training.learning_rate
+    rate = training.duration if isinstance(training, GradientFlow) else problem.rates
     signed = jax.tree.leaves(
         (network.richness, rate, problem.member_weights, problem.hyperparameters)
     )
-    checks = [jnp.isfinite(leaf).all() for leaf in floats] + [(leaf >= 0).all() for leaf in signed]
-    return jnp.stack(checks).all()
+    checks = [*map(jnp.isfinite, floats), *(leaf >= 0 for leaf in signed)]
+    # The small ones are reduced together, as each reduction is a kernel to compile.
+    return jnp.concatenate([x.ravel() if x.size < 4096 else x.all()[None] for x in checks]).all()
 
 
 def check(

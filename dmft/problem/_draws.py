@@ -4,7 +4,6 @@ A training's `seed` fixes them for all replicas, and NumPy then draws them as th
 out. Without one, each replica draws its own from its key, which may be traced.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
+
+from ._arrays import rounded_up
 
 Salt = UInt32[Array, "*shape"]  # names one random order
 
@@ -81,7 +82,7 @@ class Slots(NamedTuple):
 class Minibatches(eqx.Module):
     """Each step's places among its phase's members, and what multiplies their weights.
 
-    With `undrawn`, the places are there only once a replica has drawn its own.
+    Either the `places` have been drawn for all replicas, or each finds its own from `undrawn`.
     """
 
     places: Int[Array, "step slot"] | None
@@ -89,20 +90,16 @@ class Minibatches(eqx.Module):
     starts: Int[Array, " phase"]
     undrawn: tuple[Slots, Streams] | None
 
-    def at(self, phase: Array, step: Array) -> tuple[Int[Array, " slot"], Float[Array, " slot"]]:
-        assert self.places is not None
-        return self.places.at[self.starts[phase] + step].get(mode="clip"), self.factors[phase]
-
-    def drawn(self, salt: Salt, steps: int) -> "Minibatches":
-        if self.undrawn is None:
-            return self
-        rows = jnp.arange(steps + 1)[:, None]
-        phase = jnp.sum(rows >= self.starts[1:], axis=1)
-        (slot, stream), starts = jax.tree.map(lambda x: x[phase], self.undrawn), self.starts[phase]
-        position = (rows + (stream.taken - starts)[:, None]) * slot.size + slot.column
-        epoch, place = jnp.divmod(position, slot.members)
-        order = salted(salt, _MINIBATCHES, stream.numbers[:, None], slot.group, epoch)
-        return dataclasses.replace(self, places=slot.first + shuffled(place, slot.members, order))
+    def at(
+        self, phase: Array, step: Array, salt: Salt | None
+    ) -> tuple[Int[Array, " slot"], Float[Array, " slot"]]:
+        if self.places is not None:
+            return self.places.at[self.starts[phase] + step].get(mode="clip"), self.factors[phase]
+        assert salt is not None
+        slot, stream = jax.tree.map(lambda x: x[phase], self.undrawn)
+        epoch, place = jnp.divmod((stream.taken + step) * slot.size + slot.column, slot.members)
+        order = salted(salt, _MINIBATCHES, stream.numbers, slot.group, epoch)
+        return slot.first + shuffled(place, slot.members, order), self.factors[phase]
 
 
 def minibatches(
@@ -116,7 +113,7 @@ def minibatches(
     most = max(sum(min(size, count) for count in counts) for counts in groups)
     table = np.tile(np.array(Slots(0, 0, 1, 1, 0)), (len(groups), most, 1))
     factors = np.zeros((len(groups), most))
-    places = np.zeros((0 if seed is None else sum(steps) + 1, most), np.int32)
+    places = np.zeros((0 if seed is None else rounded_up(sum(steps) + 1, 256), most), np.int32)
     starts = np.cumsum(steps) - np.array(steps)
     for phase, (counts, start, length) in enumerate(zip(groups, starts, steps, strict=True)):
         first = slot = 0
@@ -143,7 +140,7 @@ def minibatches(
 
 
 class Subset(NamedTuple):
-    """Members of a phase that are a random part of one task, whose `size` examples start at `first`.
+    """Members of a phase that are drawn from one task, whose `size` examples start at `first`.
 
     A task has one `order`, so that a shrinking buffer keeps examples that it had. The weights of
     one `group` in a phase have a fixed sum.

@@ -1,23 +1,22 @@
 """A network, its tasks and their training, laid out as the solvers read them."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ._arrays import Scalar
 from ._batch import Batch
 from ._draws import Minibatches, Salt, Subsets, salt_of
+from ._losses import Loss
 from ._networks import Network
 from ._protocol import Hyperparameters, Rates, StepInfo
-from ._schedules import per_phase
 from ._spaces import Space
 from ._tasks import Task
-from ._training import GradientDescent, GradientFlow, Phase, Training, phase_rates
+from ._training import GradientDescent, GradientFlow, Phase, Training
 
 SPLITS = ("train", "test", "validation")
 
@@ -29,7 +28,7 @@ class Problem(eqx.Module):
     """
 
     network: Network
-    training: Training
+    training: Training  # without its steps, its learning rate and the value of its seed
     x: Float[Array, "example input"]
     y: Float[Array, "example output"]
     heads: Bool[Array, "example output"]
@@ -39,6 +38,7 @@ class Problem(eqx.Module):
     kept_weights: Float[Array, "phase member"] | None
     task_weights: Float[Array, "phase task"]
     scales: Float[Array, " output"] | None
+    rates: Rates | None  # under descent
     hyperparameters: Hyperparameters
     minibatches: Minibatches | None
     subsets: Subsets | None  # the members that each replica draws for itself
@@ -49,6 +49,9 @@ class Problem(eqx.Module):
     example_shape: tuple[int, ...] = eqx.field(static=True)
     task_heads: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     final_buffer_sizes: tuple[int, ...] = eqx.field(static=True)
+    # Each phase's steps, while anything may size its arrays by them. `rates` has them as data.
+    timed: tuple[int, ...] | None = eqx.field(static=True)
+    is_idle: bool = eqx.field(static=True)  # whether it takes no step at all
     space: Space = eqx.field(static=True, default=Space.COEFFICIENTS)  # the cheapest that serves
     salt: Salt | None = None  # of one replica's draws
 
@@ -65,8 +68,7 @@ class Problem(eqx.Module):
     def for_replica(self, key: PRNGKeyArray) -> "Problem":
         """Return the problem with this replica's draws, which are the same in every solver."""
         salt = salt_of(key)
-        batches = self.minibatches and self.minibatches.drawn(salt, sum(self.steps))
-        own = dataclasses.replace(self, salt=salt, minibatches=batches)
+        own = dataclasses.replace(self, salt=salt)
         if self.subsets is None:
             return own
         members, factors = self.subsets.drawn(salt, self.members)
@@ -92,12 +94,8 @@ class Problem(eqx.Module):
 
     @property
     def steps(self) -> tuple[int, ...]:
-        assert isinstance(self.training, GradientDescent)
-        return per_phase(self.training.steps, self.num_phases, "steps")
-
-    @property
-    def is_idle(self) -> bool:
-        return isinstance(self.training, GradientDescent) and not any(self.steps)
+        assert self.timed is not None
+        return self.timed
 
     @property
     def durations(self) -> Float[Array, " phase"]:
@@ -144,13 +142,13 @@ class Problem(eqx.Module):
 
     def minibatch(self, phase: Int[Array, ""], step: Int[Array, ""]) -> Batch:
         assert self.minibatches is not None
-        return self._members_at(phase, *self.minibatches.at(phase, step))
+        return self._members_at(phase, *self.minibatches.at(phase, step, self.salt))
 
     def batch_at(self, phase: Int[Array, ""], step: Int[Array, ""]) -> Batch:
         """A step's batch, as weights on all its phase's members."""
         if self.minibatches is None:
             return self.batch(phase)
-        places, factors = self.minibatches.at(phase, step)
+        places, factors = self.minibatches.at(phase, step, self.salt)
         factors = jnp.zeros(self.members.shape[1]).at[places].add(factors)
         return self._members_at(phase, slice(None), factors)
 
@@ -159,19 +157,29 @@ class Problem(eqx.Module):
         kept = None if self.kept_weights is None else factors * self.kept_weights[phase, places]
         return dataclasses.replace(self.examples(self.members[phase, places], weights), kept=kept)
 
-    def step_info(
-        self, rates: Rates, phase: Int[Array, "*shape"], step: Int[Array, "*shape"]
-    ) -> StepInfo:
+    def step_info(self, phase: Int[Array, "*shape"], step: Int[Array, "*shape"]) -> StepInfo:
+        assert self.rates is not None
         own = jax.tree.map(lambda values: values[phase], self.hyperparameters)
-        is_last = step == jnp.array(self.steps)[phase] - 1
-        return StepInfo(phase, step, rates.at(phase, step), is_last, own)
+        is_last = step == self.rates.steps[phase] - 1
+        return StepInfo(phase, step, self.rates.at(phase, step), is_last, own)
 
-    def rates(self) -> Rates:
-        assert isinstance(self.training, GradientDescent)
-        rates = [jnp.atleast_1d(rate) for rate in phase_rates(self.training, self.steps)]
-        lengths = np.array([len(rate) for rate in rates])
-        values = jnp.concatenate([*rates, jnp.zeros(1)])
-        return Rates(values, jnp.asarray(np.cumsum(lengths) - lengths), jnp.asarray(lengths != 1))
+    def for_scores(self) -> "Problem":
+        """Return only what scoring reads, so that many problems share its program."""
+        read = "y", "heads", "task_weights", "scales", "sizes", "task_heads"
+        blank: dict[str, Any] = {
+            f.name: None for f in dataclasses.fields(self) if f.name not in read
+        }
+        training = self.training
+        blank["training"] = _Scoring(
+            training.loss, getattr(training, "seed", None), training.phases
+        )
+        return dataclasses.replace(self, **blank)
+
+
+class _Scoring(NamedTuple):
+    loss: Loss
+    seed: int | None
+    phases: tuple[Phase, ...] | None
 
 
 def phases_of(training: Training, tasks: int) -> tuple[Phase, ...]:

@@ -16,6 +16,7 @@ class Rates(eqx.Module):
     values: Float[Array, " value"]
     starts: Int[Array, " phase"]
     scheduled: Bool[Array, " phase"]
+    steps: Int[Array, " phase"]
 
     def at(self, phase: Int[Array, "*shape"], step: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
         index = self.starts[phase] + jnp.where(self.scheduled[phase], step, 0)

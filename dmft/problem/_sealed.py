@@ -1,5 +1,6 @@
 """Trees that hold functions, in a form that JAX's transformations can return."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,22 +8,28 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+_ARRAY = object()  # stands for one among the static leaves
 
-class Sealed(eqx.Module):
-    """A tree whose functions are static, so that it can cross a transformation."""
 
-    arrays: PyTree
-    rest: tuple[tuple[Hashable, ...], Any] = eqx.field(static=True)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sealed:
+    """A tree whose functions are static. It is flat, so passing it on costs next to nothing."""
+
+    arrays: tuple[Any, ...]
+    rest: tuple[tuple[Hashable, ...], Any] = dataclasses.field(metadata=dict(static=True))
 
     @staticmethod
     def of(tree: PyTree) -> "Sealed":
-        arrays, rest = eqx.partition(tree, eqx.is_array)
-        leaves, structure = jax.tree.flatten(rest)
-        return Sealed(arrays, (tuple(leaves), structure))
+        leaves, structure = jax.tree.flatten(tree)
+        moves = [eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves]
+        pairs = list(zip(leaves, moves, strict=True))
+        static = tuple(_ARRAY if is_array else x for x, is_array in pairs)
+        return Sealed(tuple(x for x, is_array in pairs if is_array), (static, structure))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sealed.of, (self.opened(),)  # the structure of a Module does not pickle
 
     def opened(self) -> PyTree:
-        leaves, structure = self.rest
-        return eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves))
+        (leaves, structure), arrays = self.rest, iter(self.arrays)
+        return jax.tree.unflatten(structure, [next(arrays) if x is _ARRAY else x for x in leaves])

@@ -91,7 +91,9 @@ class Status(eqx.Module):
 
     @property
     def ok(self) -> Bool[Array, ""]:
-        return (self.code == Code.SUCCESS) | (self.code == Code.NO_LIMIT)
+        # On the host where it can be, since each small operation of JAX's is compiled.
+        code = self.code if isinstance(self.code, jax.core.Tracer) else np.asarray(self.code)
+        return (code == int(Code.SUCCESS)) | (code == int(Code.NO_LIMIT))
 
     @property
     def name(self) -> str:

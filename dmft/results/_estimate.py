@@ -1,14 +1,11 @@
 """A number with its error bar."""
 
-import functools
-
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..problem._arrays import Numbers, root
+from ..problem._arrays import Numbers, library_for
 from ._ranges import Range
 
 
@@ -58,17 +55,20 @@ def mean_of(values: Numbers) -> Estimate:
     return Estimate(values.mean(axis=0), stderr, len(values))
 
 
-@functools.partial(jax.jit, static_argnames="axis")
 def jackknife(left_out: Array, axis: int = 0) -> Array:
     """The standard error of a quantity, from its values with each replica left out in turn."""
-    # The mean of equal values is rounded, which would give them an error bar.
-    agree = jnp.all(left_out - jax.lax.index_in_dim(left_out, 0, axis) == 0, axis=axis)
-    variance = jnp.where(agree, 0, jnp.var(left_out, axis=axis))
-    return root((left_out.shape[axis] - 1) * variance)
+    xp, left_out = library_for(left_out)
+    with np.errstate(invalid="ignore", over="ignore"):  # a failed solve's NaN is no news
+        # The mean of equal values is rounded, which would give them an error bar.
+        agree = xp.all(left_out - xp.take(left_out, np.array([0]), axis) == 0, axis=axis)
+        variance = (left_out.shape[axis] - 1) * xp.var(left_out, axis=axis)
+        is_zero = agree | (variance == 0)  # where the root has no derivative
+        return jnp.asarray(xp.where(is_zero, 0, xp.sqrt(xp.where(is_zero, 1, variance))))
 
 
-@functools.partial(jax.jit, static_argnames="axis")
 def leave_one_out(values: Array, axis: int = 0) -> Array:
     """The mean along `axis` with each entry left out in turn."""
-    mean = jnp.mean(values, axis=axis, keepdims=True)
-    return mean + (mean - values) / max(values.shape[axis] - 1, 1)
+    values = library_for(values)[1]
+    with np.errstate(invalid="ignore", over="ignore"):
+        mean = values.mean(axis=axis, keepdims=True)
+        return jnp.asarray(mean + (mean - values) / max(values.shape[axis] - 1, 1))

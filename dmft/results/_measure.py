@@ -11,35 +11,32 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ..equations._lazy import initial_diagonal
 from ..problem._arrays import Scalar, divide, frozen, root
 from ..problem._checks import is_valid
-from ..problem._draws import salt_of
 from ..problem._problem import SPLITS, Problem
 from ..problem._standard import StandardMLP
 from ..problem._status import Code, Status
 from ..rules._base import UpdateRule
+from ..training._course import Course
 from ..training._model import Run
 from ..training._probe import recorded_rows, recorded_sizes
-from ..training._record import Record, Timeline
-from ._scores import Scores, named, scores, split_rows
+from ..training._record import Record
+from ._scores import Scores, named, split_rows
 from ._settings import Description
 from ._solution import Solution
 
 
 def measure(
     run: Run,
+    scores: Scores,
     problem: Problem,
     record: Record,
-    timeline: Timeline,
-    task_names: tuple[str, ...],
+    course: Course,
     keys: PRNGKeyArray,
-    *,
-    pooled: bool,
-    exact: bool,
     width_bias: Float[Array, "replica time example output"] | None,
 ) -> Solution:
-    """Return the Solution, as yet without its notes, its settings and its checkpoint."""
+    """Return the Solution's arrays. It still lacks its names, its settings and its checkpoint."""
     seen = dataclasses.replace(run.observations, outputs=problem.at_heads(run.observations.outputs))
     count, sizes = len(seen.outputs), recorded_sizes(problem, record)
-    phases, shown = jnp.asarray(timeline.records[0]), seen.outputs
+    phases, shown = jnp.asarray(course.phases), seen.outputs
     if record.current_task:
         counted = jax.vmap(lambda phase: recorded_rows(problem, record, phase).counted)(phases)
         assert counted is not None
@@ -64,23 +61,16 @@ def measure(
         # Narrow networks may diverge where these do not: the bias is then unbounded.
         replicas["width_bias"] = jnp.where(jnp.isnan(bias), jnp.inf, bias)
 
-    def scored(phase: Array | int, outputs: Array) -> Scores:
-        return scores(problem, record, phase, outputs, jax.vmap(salt_of)(keys), pooled)
-
-    task_weights = problem.task_weights
+    task_weights, task_names, (values, own, left_out) = problem.task_weights, tuple[str](), scores
     if record.current_task:
         task_weights, task_names = jnp.ones((problem.num_phases, 1)), ("current task",)
-        by_time = jax.vmap(lambda *now: tuple(scored(*now)), in_axes=(0, 1), out_axes=(0, 1, 1))
-        values, own, left_out = by_time(phases, seen.outputs)
-    else:
-        values, own, left_out = scored(0, seen.outputs)
-    values |= jax.tree.map(lambda x: x.mean(axis=0), replicas)
+    values = values | jax.tree.map(lambda x: x.mean(axis=0), replicas)
     replicas |= own
     replicas |= _present(preactivations=seen.preactivations, gradients=seen.gradients)
 
     return Solution(
-        steps=jnp.asarray(timeline.steps),
-        times=_times(problem, timeline),
+        steps=jnp.asarray(course.steps),
+        times=_times(problem, course),
         task_weights=task_weights,
         status=_first_failure(run.status, problem),
         stats=jax.lax.stop_gradient(run.stats),
@@ -91,11 +81,11 @@ def measure(
         _context={} if record.current_task else _context(problem, record, keys),
         _description=Description("{}"),
         task_names=task_names,
-        phase_ends=timeline.phase_ends,
+        phase_ends=(),
         task_sizes=sizes[0],
         num_replicas=count,
         notes=(),
-        _exact=exact,
+        _exact=False,
     )
 
 
@@ -124,14 +114,14 @@ def _context(problem: Problem, record: Record, keys: PRNGKeyArray) -> dict[str, 
     )
 
 
-def _times(problem: Problem, timeline: Timeline) -> Float[Array, " time"]:
-    phases, marks = timeline.records
-    if timeline.flow:
+def _times(problem: Problem, course: Course) -> Float[Array, " time"]:
+    phases, marks = course.phases, course.marks
+    if problem.rates is None:
         lengths = problem.durations
         within = lengths[phases] * marks
     else:
-        rates = problem.rates()
-        lengths = rates.elapsed(jnp.arange(problem.num_phases), jnp.array(problem.steps))
+        rates = problem.rates
+        lengths = rates.elapsed(jnp.arange(problem.num_phases), rates.steps)
         within = rates.elapsed(jnp.asarray(phases), jnp.asarray(marks))
     return jnp.concatenate([jnp.zeros(1), jnp.cumsum(lengths)])[phases] + within
 

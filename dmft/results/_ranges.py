@@ -27,7 +27,7 @@ def range_of(
         drawn = {
             name: (rng.random(shape) < ones).astype(np.float32) for name, shape in shapes.items()
         }
-        return quantity(drawn)
+        return jnp.asarray(quantity(drawn), float)
 
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -91,11 +91,29 @@ class _Scored(NamedTuple):
         replicas, left_out = self.losses(outputs) | self.by_task("accuracy", right), {}
         if len(outputs) > 1:
             doubts = self.unseen(doubt_in_networks(margins, right), 1)
-            left_out = {name: leave_one_out(replicas[name]) + x for name, x in doubts.items()}
+            left_out = {n: leave_one_out(x) + doubts.get(n, 0) for n, x in replicas.items()}
         return Scores({name: x.mean(axis=0) for name, x in replicas.items()}, replicas, left_out)
 
 
-def scores(
+def scores_of(
+    problem: Problem,
+    record: Record,
+    phases: Int[Array, " time"],
+    outputs: Float[Array, "replica time example output"],
+    salts: Salt,
+    pooled: bool,
+) -> Scores:
+    """Score the `outputs` on the records' rows. `salts` gave each replica its own probe."""
+
+    def scored(phase: Array | int, outputs: Array) -> tuple[dict[str, Array], ...]:
+        return tuple(_in_phase(problem, record, phase, problem.at_heads(outputs), salts, pooled))
+
+    if record.current_task:
+        return Scores(*jax.vmap(scored, in_axes=(0, 1), out_axes=(0, 1, 1))(phases, outputs))
+    return Scores(*scored(0, outputs))
+
+
+def _in_phase(
     problem: Problem,
     record: Record,
     phase: Int[Array, ""] | int,
@@ -103,7 +121,6 @@ def scores(
     salts: Salt,
     pooled: bool,
 ) -> Scores:
-    """Score the `outputs` on a record's rows. `salts` gave each replica its own probe."""
     sizes = recorded_sizes(problem, record)
     parts = zip((*SPLITS, "train"), split_rows(sizes), sizes, strict=True)
     present = {split: (rows, counts) for split, rows, counts in parts if sum(counts)}

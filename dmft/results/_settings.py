@@ -41,8 +41,8 @@ def describe(**parts: Any) -> Description:
     def walk(value: object) -> Any:
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
-        if isinstance(value, jax.Array):
-            arrays.append(value)
+        if isinstance(value, jax.Array | np.ndarray):
+            arrays.append(jnp.asarray(value))
             return {"array": len(arrays) - 1}
         if isinstance(value, Activation | Loss) and value.name != "custom":
             return value.name

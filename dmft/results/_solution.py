@@ -1,7 +1,9 @@
 """What a solve returns."""
 
 import dataclasses
+import functools
 import json
+import operator
 import os
 import warnings
 from collections.abc import Callable
@@ -13,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from ..problem._arrays import flag, root
+from ..problem._arrays import flag, on_host, root
 from ..problem._status import Status
 from . import _files, _storage, _summary
 from ._encoding import NotStorableError, encoded, without_data
@@ -196,7 +198,7 @@ class Solution(eqx.Module):
     def save(self, path: str | os.PathLike, *, data: bool = False) -> None:
         """Write a netCDF file, which plain xarray opens too. The write is atomic.
 
-        A checkpoint is saved with the results, unless it needs a function or a class of your own.
+        A checkpoint is saved with the results.
 
         Args:
             path: the file.
@@ -311,7 +313,8 @@ class Solution(eqx.Module):
         stacks = {name: self._without_each(name) for name in self._values}
         members = []
         for number in range(count):
-            values = jax.tree.map(lambda x, n=number: jnp.take(x, n, axis), stacks)
+            taken = operator.methodcaller("take", number, axis)
+            values = jax.tree.map(functools.partial(on_host, taken), stacks)
             kept = {
                 name: jnp.delete(self._replicas[name], number, axis)
                 for name in shared
@@ -330,7 +333,15 @@ class Solution(eqx.Module):
         return jackknife(self._without_each(name), self._replica_axis)
 
     def _at(self, values: Array | None, ends: bool) -> Array | None:
-        return values[..., np.array(self.phase_ends), :] if ends and values is not None else values
+        if values is None or not ends:
+            return values
+        rows = np.array(self.phase_ends)
+        # float64 from a file stays in NumPy, where JAX would round it.
+        return (
+            values[..., rows, :]
+            if isinstance(values, np.ndarray)
+            else on_host(lambda x: x[..., rows, :], values)
+        )
 
     def _samples(self, name: str) -> Array | None:
         if name not in self._replicas:

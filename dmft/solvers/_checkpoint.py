@@ -15,6 +15,7 @@ from ..problem._tasks import Task
 from ..problem._training import GradientDescent, Training
 from ..training._state import TrainState
 from ._history import History
+from ._own_code import without_own_code
 from ._private import for_file
 
 
@@ -59,6 +60,7 @@ class Checkpoint(eqx.Module):
         is_random: whether the replicas have drawn examples of their own.
         methods: the names of the methods whose states it holds.
         kept: the examples that their buffer draws from.
+        own_code: in a file, marks of the user's code that it needs.
         even_inputs: only in a file of format 2, which has them in place of `TrainState.summary`.
     """
 
@@ -76,6 +78,7 @@ class Checkpoint(eqx.Module):
     is_random: bool = eqx.field(static=True, default=False)
     history: History = eqx.field(static=True, default=History())
     junction: Junction | None = None
+    own_code: dict[str, tuple[str, Array]] | None = None
     methods: tuple[str, ...] = eqx.field(static=True, default=())
     kept: KeptExamples | None = None
     even_inputs: Float[Array, "example input"] | None = None
@@ -89,7 +92,7 @@ class Checkpoint(eqx.Module):
         return dataclasses.replace(self, settings=Sealed.of((network, solver, self.schedule)))
 
     def for_file(self) -> "Checkpoint":
-        return for_file(self)
+        return without_own_code(for_file(self))
 
 
 def optimizer_kind(training: Training) -> str | None:

@@ -1,42 +1,123 @@
 """Compiled programs, of which a process can hold only so many."""
 
+import contextlib
+import enum
 import functools
+import itertools
 import os
 import pathlib
 import threading
-from collections.abc import Callable, Hashable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
 
 import jax
 
 from ..problem._sealed import Sealed
 
-Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_KEPT = 16  # a compiled solve holds about 20 MB and 500 memory mappings
+_KEPT = 128  # a program holds up to 20 MB and 500 memory mappings, and most a tenth of that
 _ONCE = threading.Lock()
 
 
-def bounded_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`eqx.filter_jit` that keeps only the programs for the most recently used shapes."""
+class Effort(enum.Enum):
+    """How hard XLA works on a program for the CPU. The value is LLVM's level of optimisation."""
 
-    @functools.lru_cache(maxsize=_KEPT)
-    def program(signature: Hashable) -> Callable[[Sealed], Sealed]:
+    LEAST = 0  # it compiles five times as fast as in full, and runs about ten times slower
+    SOME = 1  # twice as fast, and up to twice as slow
+    FULL = None
+
+    @property
+    def options(self) -> dict[str, int | bool] | None:
+        if self is Effort.FULL or jax.default_backend() != "cpu":
+            return None
+        options = dict(xla_backend_optimization_level=self.value)
+        # The older code generator is the quicker one, and an unknown option is an error.
+        is_there = jax.__version__.startswith("0.10.")
+        return options | dict(xla_cpu_use_fusion_emitters=False) if is_there else options
+
+
+class Program:
+    """A function compiled for one signature. It takes its arguments in sealed tuples."""
+
+    def __init__(self, function: Callable[..., object], effort: Effort):
         # JAX frees a function's programs with it, so each signature gets a function of its own.
-        def run(sealed: Sealed) -> Sealed:
-            arguments, keywords = sealed.opened()
-            return Sealed.of(function(*arguments, **keywords))
+        def run(*parts: Sealed) -> Sealed:
+            if effort is Effort.FULL:  # a solve makes room for its small programs itself
+                make_room_to_compile()
+            return Sealed.of(function(*(one for part in parts for one in part.opened())))
 
         _quieten_the_cache()
-        run.__name__ = run.__qualname__ = function.__name__
-        return jax.jit(run)
+        run.__name__ = run.__qualname__ = function.__name__.lstrip("_")
+        self.jitted = jax.jit(run, compiler_options=effort.options)
+        self.effort = effort
+        self._shapes: Sealed | None = None
+        self.compiling: threading.Thread | None = None
+
+    def __call__(self, *parts: Sealed) -> Sealed:
+        while self.compiling is not None and self.compiling.is_alive():
+            self.compiling.join(0.01)  # so that Ctrl-C is felt
+        return self.jitted(*parts)
+
+    def compile_ahead(self, *parts: Sealed) -> Sealed:
+        """Start compiling into JAX's cache on another thread, and return the result's shapes."""
+        if self.compiling is None:
+            lowered, is_double = self.jitted.lower(*parts), _is_double()
+
+            def compile_quietly() -> None:
+                # Precision is set for each thread. After an error, the call compiles and raises.
+                with jax.enable_x64(is_double), contextlib.suppress(Exception):
+                    lowered.compile()
+
+            self._shapes = lowered.out_info
+            self.compiling = threading.Thread(target=compile_quietly)
+            self.compiling.start()
+        return self.shapes(*parts)
+
+    def shapes(self, *parts: Sealed) -> Sealed:
+        if self._shapes is None:
+            self._shapes = self.jitted.eval_shape(*parts)
+        return self._shapes
+
+
+def _is_double() -> bool:
+    return jax.dtypes.canonicalize_dtype(float).itemsize == 8
+
+
+def signature_of(*parts: Sealed) -> Hashable:
+    canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
+    return _is_double(), *(
+        (p.rest, *((x.shape, canonical(x.dtype)) for x in p.arrays)) for p in parts
+    )
+
+
+def program_of(function: Callable[..., object], effort: Effort, *parts: Sealed) -> Program:
+    """Only the programs that were used most recently are kept."""
+    return _program(function, effort, signature_of(*parts))
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def _program(function: Callable[..., object], effort: Effort, signature: Hashable) -> Program:
+    return Program(function, effort)
+
+
+def is_new(signature: Hashable) -> bool:
+    """Whether this has not been asked lately."""
+    return next(_calls(signature)) == 0
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def _calls(signature: Hashable) -> Iterator[int]:
+    return itertools.count()
+
+
+def bounded_jit(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`eqx.filter_jit`, with a bound on the programs that are kept."""
 
     @functools.wraps(function)
-    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        sealed = Sealed.of((arguments, keywords))
-        leaves, structure = jax.tree.flatten(sealed)
-        return program((structure, *((x.shape, x.dtype) for x in leaves)))(sealed).opened()
+    def call(*arguments: object) -> Result:
+        sealed = Sealed.of(arguments)
+        return program_of(function, Effort.FULL, sealed)(sealed).opened()
 
     return call
 

@@ -12,14 +12,17 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import JaxprTracer
 from jaxtyping import Array, PyTree
 
+from ..problem._assembly import assemble
 from ..problem._training import GradientFlow
-from ..training._driver import begin, chunks_of
+from ..training._course import course_of
+from ..training._driver import begin
 from ..training._record import Record, Timeline
 from ._budget import integrator_copies, refuse_if_too_large
+from ._capabilities import in_cheapest_space
 from ._compiled import bounded_jit
 from ._derivatives import Differences, Policy
 from ._sharding import at_once, on_cpu
-from ._stages import Settings, earlier_states, prepare
+from ._stages import Settings, draw
 
 
 def is_reversed(tangents: PyTree) -> bool:
@@ -53,7 +56,8 @@ def when_differentiated(
 def gradient_bytes(settings: Settings, record: Record, timeline: Timeline, size: float) -> float:
     state = eqx.filter_eval_shape(_first_state, settings, record, timeline)
     kept = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-    chunks, longest, group = chunks_of(timeline)
+    course = course_of(timeline, is_differentiable=True)
+    chunks, longest, group = course.chunks, course.longest, course.group or 1
     replicas = settings[3]._replicas
     # Every replica keeps its checkpoints. Only those at work hold the steps between two of them.
     checkpoints = len(chunks.phase) / group * (replicas if on_cpu() else at_once(replicas))
@@ -65,10 +69,12 @@ def gradient_bytes(settings: Settings, record: Record, timeline: Timeline, size:
 
 @bounded_jit  # for its cache of traces
 def _first_state(settings: Settings, record: Record, timeline: Timeline) -> PyTree:
-    problem, origin = prepare(settings, record, jax.random.key(0))
-    earlier = jax.tree.map(lambda replicas: replicas[0], earlier_states(problem))
-    model = settings[3]._model(problem, record, origin, origin.key, earlier)
-    return begin(model, record, timeline).state
+    network, tasks, training, solver, start = settings
+    problem = assemble(solver._network(network), tasks, training, start)
+    problem = in_cheapest_space(problem, solver._equations)
+    origin = solver._origin(problem, record, jax.random.key(0))
+    model = draw(solver, problem, origin, record, jnp.zeros((), int))
+    return begin(model, record, course_of(timeline, is_differentiable=True)).state
 
 
 @eqx.filter_custom_jvp

@@ -21,7 +21,6 @@ from ..results._solution import Solution
 _CLOSE = 0.1  # under which a replica is close to the limit in any case
 _USUAL, _CALM = 2.0, 3.0  # over √samples: what most calm training stays under, and what all does
 _FALLS = 2**0.5  # with four times the samples; halfway to the 2 of calm training
-_FAR = 0.25  # its square, the order of the bias, is then as large as 16 replicas' error bar
 _FEWEST_SAMPLES = 128  # in a quarter of fewer, even calm training scatters as far as it can
 
 
@@ -34,17 +33,21 @@ def relative_scatter(
     return root(divide(jnp.var(outputs, axis=0, ddof=1).mean(axis=(1, 2)).max(), size))
 
 
-def _is_doubtful(scatter: Scalar | np.ndarray, samples: int) -> Bool[Array, ""] | np.ndarray:
-    return (scatter > max(_CLOSE, _USUAL * samples**-0.5)) & (samples >= _FEWEST_SAMPLES)
+def _is_doubtful(
+    scatter: Scalar | np.ndarray, samples: Array | int
+) -> Bool[Array, ""] | np.ndarray:
+    return (scatter > _CLOSE) & (scatter * samples**0.5 > _USUAL) & (samples >= _FEWEST_SAMPLES)
 
 
-def is_limitless(scatter: Scalar, samples: int, at_quarter: Scalar | None) -> Bool[Array, ""]:
+def is_limitless(
+    scatter: Scalar, samples: Array | int, at_quarter: Scalar | None
+) -> Bool[Array, ""]:
     """`at_quarter` is the scatter with a quarter of the samples, where that is known.
 
     It is NaN if that run diverged, which is one more sign of the edge of stability.
     """
     if at_quarter is None or samples < _FEWEST_SAMPLES:
-        return scatter > max(_CLOSE, _CALM * samples**-0.5)
+        return (scatter > _CLOSE) & (scatter * samples**0.5 > _CALM)
     return _is_doubtful(scatter, samples) & ~(at_quarter > _FALLS * scatter)
 
 
@@ -81,12 +84,13 @@ def _chosen(
     return jax.tree.map(lambda a, b: jnp.where(code == Code.NO_LIMIT, a, b), single, pooled)
 
 
-def note_on_scatter(solution: Solution) -> str | None:
+def note_on_scatter(solution: Solution, samples: int) -> str | None:
     code, scatter = concrete_or_none(solution.status.code), _scatter(solution)
     if code == Code.NO_LIMIT:
         return solution.status.message
-    # With `width_bias`, the bias has been measured, and a note says so.
-    if scatter is None or not scatter[0] > _FAR or solution.width_bias is not None:
+    # A larger population has been tested; and with `width_bias`, the bias has been measured.
+    is_checked = samples >= _FEWEST_SAMPLES or solution.width_bias is not None
+    if is_checked or scatter is None or not scatter[0] > _CLOSE:
         return None
     return (
         f"The replicas differ by {scatter[0]:.0%} of the outputs' size, so their mean may be "

@@ -4,40 +4,35 @@ import dataclasses
 import warnings
 from collections.abc import Sequence
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import concrete_or_none, flag, frozen, precision, unreachable
-from ..problem._assembly import assemble
+from ..problem._arrays import flag, frozen
 from ..problem._checks import check
 from ..problem._networks import Network
-from ..problem._problem import Problem
 from ..problem._scales import note_on_scale
 from ..problem._status import Code, SolveError, Status, guarded
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
 from ..results._baseline import note_if_nothing_learned
 from ..results._solution import Solution
-from ..training._record import Record, Timeline, timeline
-from ._budget import record_advice, record_bytes, refuse_if_too_large
-from ._capabilities import Request, as_solved, check_capabilities, in_cheapest_space
-from ._compiled import bounded_jit, make_room_to_compile
+from ..training._record import Record
+from ._capabilities import as_solved
 from ._continuing import checkpoint_of, continuing, joined, matched
-from ._derivatives import Derivative, Differences, can_jump, policy_of
-from ._differentiated import when_differentiated
+from ._derivatives import Derivative, Differences, can_jump
 from ._divergence import note_if_weights_ran_away, with_cause
+from ._eager import is_eager
 from ._earlier import earlier_scores
 from ._history import History, recognised
-from ._kinks import KinkedSolve, stand_in
 from ._limitless import note_on_scatter, tested, with_single_networks
+from ._once import has_code, planned, solve_once
+from ._own_code import with_own_code
 from ._refine import refined
 from ._sampling import as_key
 from ._second_order import first_order_only
-from ._segments import Monitor, solve_in_segments, work_of
-from ._sharding import check_mesh
+from ._segments import Monitor
 from ._solver import Solver
-from ._stages import Settings, conclude, prepare, train_narrower, train_replicas, with_settings
+from ._stages import with_settings
 from .causal._solver import Causal, default_samples
 from .fixed_point._grid import as_stepped, with_flow_steps
 from .fixed_point._solver import FixedPoint
@@ -124,6 +119,7 @@ def solve_under(
     history = History() if checkpoint is None else checkpoint.history
     listed = recognised(tasks) if checkpoint is not None or record.checkpoint else ()
     if checkpoint is not None:
+        checkpoint = with_own_code(checkpoint, network, solver)
         solver = continuing(checkpoint, network, tasks, solver)
         checkpoint = joined(checkpoint, listed, training, record, keep_optimizer_state)
     elif keep_optimizer_state:
@@ -131,25 +127,25 @@ def solve_under(
     solver = Causal(samples=default_samples(network)) if solver is None else solver
     key, flow, asked = as_key(key), training, record
     if isinstance(solver, FixedPoint) and isinstance(flow, GradientFlow):
-        _plan((network, tasks, flow, solver, checkpoint), record)  # to refuse before any work
+        planned((network, tasks, flow, solver, checkpoint), record)  # to refuse before any work
         solver = with_flow_steps(solve, network, tasks, flow, solver, record, key)
     training, record = as_stepped(tasks, training, solver, record)
 
     refines, is_random = getattr(solver, "tolerance", None), False
     if refines or getattr(solver, "_exact", False):
-        is_random = _plan((network, tasks, training, solver, checkpoint), record)[0].is_random
+        is_random = planned((network, tasks, training, solver, checkpoint), record)[0].is_random
         solver = solver._for_own_draws() if is_random else solver
 
     def attempt(solver: Solver, training: Training = training) -> Solution:
         settings = network, tasks, training, solver, checkpoint
-        solution = _attempt(settings, record, key, derivative, monitor, throw)
+        solution = solve_once(settings, record, key, derivative, monitor, throw)
 
         def with_fewer(samples: int) -> Solution:
             smaller = dataclasses.replace(solver, samples=samples)  # type: ignore[call-arg]
             bare = dataclasses.replace(
                 record, kernels=False, per_output=False, samples=0, checkpoint=False
             )
-            return _attempt(
+            return solve_once(
                 frozen((network, tasks, training, smaller, None)), bare, key, None, monitor, False
             )
 
@@ -161,7 +157,7 @@ def solve_under(
         sized, solution = refined(attempt, solver, is_random=is_random)
     else:
         sized, solution = solver, attempt(solver)
-    if _is(solution.status, Code.DIVERGED):
+    if has_code(solution.status, Code.DIVERGED):
         solution = with_cause(solution, training, lambda other: attempt(solver, other))
     if training is not flow:
         steps = jnp.arange(len(solution.steps))
@@ -179,97 +175,15 @@ def solve_under(
         *solution.notes,
         note_if_nothing_learned(solution),
         note_if_weights_ran_away(solution, training),
-        note_on_scatter(solution),
+        note_on_scatter(solution, sized._samples),
     )
     solution = dataclasses.replace(solution, notes=tuple(filter(None, found)))
     for text in solution.notes:
         warnings.warn(text, stacklevel=3)
-    differenced = can_jump(network, training, solver) or isinstance(derivative, Differences)
-    solution = first_order_only(solution, solver._first_order_only(network, differenced))
+    if not is_eager(network):
+        differenced = can_jump(network, training, solver) or isinstance(derivative, Differences)
+        solution = first_order_only(solution, solver._first_order_only(network, differenced))
     return guarded(solution, solution.status.ok, _raise, solution.status) if throw else solution
-
-
-def _attempt(
-    settings: Settings,
-    record: Record,
-    key: PRNGKeyArray,
-    derivative: Derivative | None,
-    monitor: Monitor,
-    throw: bool,
-) -> Solution:
-    while True:
-        network, tasks, training, solver, checkpoint = settings
-        shapes, marks, notes, size = _plan(settings, record)
-        policy = policy_of(derivative, solver, shapes, record)
-        when_differentiated(settings, record, marks, policy, size)
-        if long := solve_in_segments(settings, shapes, record, marks, key, monitor):
-            solver, solution = long
-            return dataclasses.replace(solution, notes=solver._check(shapes, record))
-        if policy is None:
-            solution = _solve(settings, record, marks, None, key)
-        else:
-            cost = work_of(solver, shapes, record, marks), size
-            solution = KinkedSolve(_solve, record, marks, policy, *cost, throw)(settings, key)
-        solution = dataclasses.replace(solution, notes=notes)
-        # One program cannot grow its rank, but it is short: starting again costs little.
-        larger = solver._enlarged(shapes)
-        if larger is None or not _is(solution.status, Code.RANK_EXHAUSTED):
-            return solution
-        settings = network, tasks, training, larger, checkpoint
-
-
-def plan(
-    network: Network, tasks: Sequence[Task], training: Training, solver: Solver, record: Record
-) -> tuple[Problem, Timeline, float]:
-    """Refuse what `solve` would, and give the problem's shapes, its records and its bytes."""
-    tasks, training = check(network, tasks, training)
-    training = as_solved(network, training, is_last=False)
-    shapes, marks, _, size = _plan((network, tasks, training, solver, None), record)
-    return shapes, marks, size
-
-
-def _plan(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[str, ...], float]:
-    network, tasks, training, solver, checkpoint = settings
-    if not isinstance(solver, Solver):
-        raise TypeError(f"`solver` must be a solver such as dmft.Causal(), not {solver!r}")
-    if isinstance(training, GradientFlow) and (training.rtol or 1) < 4 * precision():
-        raise unreachable("rtol", training.rtol, 4 * precision())
-    check_mesh(solver)
-    training, record = as_stepped(tasks, training, solver, record)
-    shapes = eqx.filter_eval_shape(_assemble, solver._network(network), tasks, training, checkpoint)
-    shapes = in_cheapest_space(shapes, solver._equations)
-    check_capabilities(solver._column(shapes, record), Request(shapes, record, solver._equations))
-    for method in shapes.methods:
-        method._check(shapes)
-    marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
-    working = solver._bytes(shapes, record)
-    records = record_bytes(shapes, record, marks, solver._replicas)
-    advice = record_advice(shapes, record, marks) or "Use fewer `replicas`, examples or phases."
-    advice = advice if records > working else solver._advice(shapes, record)
-    refuse_if_too_large(working + records, advice)
-    return shapes, marks, notes, working + records
-
-
-_assemble = bounded_jit(assemble)  # for its cache of traces
-
-
-@bounded_jit
-def _solve(
-    settings: Settings, record: Record, marks: Timeline, way: Derivative | None, key: PRNGKeyArray
-) -> Solution:
-    def core(settings: Settings, key: PRNGKeyArray) -> Solution:
-        problem, origin = prepare(settings, record, key)
-        given = settings[3], problem, origin, record, marks
-        runs = train_replicas(*given), train_narrower(train_replicas, *given)
-        return conclude(settings, problem, origin, runs, record, marks)
-
-    make_room_to_compile()  # here, so that a warm solve does not pay for it
-    return with_settings(core(stand_in(settings, way), key), settings, record, key)
-
-
-def _is(status: Status, code: Code) -> bool:
-    seen = concrete_or_none(status.code)
-    return seen is not None and bool(seen == code)
 
 
 def _raise(status: Status) -> None:

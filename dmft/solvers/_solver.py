@@ -1,6 +1,7 @@
 """What `solve` needs of a solver."""
 
 import abc
+import math
 from typing import ClassVar
 
 import equinox as eqx
@@ -10,8 +11,8 @@ from jaxtyping import PRNGKeyArray
 from ..equations._saddle_point import SaddlePoint
 from ..problem._networks import Network
 from ..problem._problem import Problem
-from ..training._model import Model, Run
-from ..training._record import Record, Timeline
+from ..training._model import Model
+from ..training._record import Record
 from ..training._state import TrainState
 from ._checkpoint import Origin
 from ._second_order import Setting
@@ -86,9 +87,17 @@ class Solver(eqx.Module):
         """Return what all replicas are drawn from."""
         return plain_origin(problem, key)
 
-    def _joined(self, run: Run, problem: Problem, timeline: Timeline, keys: PRNGKeyArray) -> Run:
-        """Do what needs all the replicas' runs at once. `keys` are theirs."""
-        return run
+    def _untimed(self, problem: Problem) -> tuple["Solver", Problem]:
+        """Return both without what one replica's programs do not depend on, such as the steps."""
+        return self, problem
+
+    def _draw_cost(self, problem: Problem, record: Record) -> float:
+        """Estimate the numbers that drawing one replica handles, to within a small factor."""
+        return math.inf
+
+    def _trains_as_it_draws(self, problem: Problem, record: Record) -> bool:
+        """Whether `_model` does the main work itself."""
+        return False
 
     def _narrower(self, problem: Problem) -> "Solver | None":
         """Return the solver whose answer shows this one's bias from finite width, if it has one."""

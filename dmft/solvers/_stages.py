@@ -1,137 +1,220 @@
-"""The stages of a solve, as pure functions: prepare, train the replicas, and conclude.
+"""The stages of a solve, as pure functions, and the order in which they run.
 
-`_solve` compiles them as one program. `_segments` runs them one by one, from the host.
+Each is given only what it reads, so that outside a transformation, where each is compiled by
+itself, a change of the steps, the solver or the record leaves the other programs as they are.
 """
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..problem._arrays import Scalar, frozen
 from ..problem._assembly import assemble
+from ..problem._draws import salt_of
 from ..problem._networks import Network
 from ..problem._problem import Problem
 from ..problem._status import Code, code_if, note
 from ..problem._tasks import Task
 from ..problem._training import Training
 from ..results._measure import measure
+from ..results._scores import Scores, scores_of
 from ..results._settings import describe
 from ..results._solution import Solution
+from ..training._course import Course, course_of
 from ..training._driver import drive
-from ..training._model import Run
+from ..training._model import Model, Run
 from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
 from ..training._state import TrainState
 from ._capabilities import in_cheapest_space
 from ._checkpoint import Checkpoint, Origin, make_checkpoint
 from ._limitless import is_limitless, relative_scatter
-from ._sharding import Tree, over_replicas, replica_keys
+from ._sharding import over_replicas, replica_key, replica_keys
 from ._solver import Solver
 from ._width import TwoWidths, with_advice_on_narrow_runs
+from .limit._control import corrected
 
 Settings = tuple[Network, tuple[Task, ...], Training, Solver, Checkpoint | None]
-Train = Callable[[Solver, Problem, Origin, Record, Timeline], Run]
+Result = TypeVar("Result")
 
 
-def prepare(settings: Settings, record: Record, key: PRNGKeyArray) -> tuple[Problem, Origin]:
-    network, tasks, training, solver, start = settings
-    problem = _opaque(assemble(solver._network(network), tasks, training, start))
+class Driver(Protocol):
+    """How the stages are run: traced into one program, or compiled and called one by one."""
+
+    def course(self, timeline: Timeline) -> Course: ...
+
+    def call(self, stage: Callable[..., Result], *arguments: object) -> Result: ...
+
+    def train(
+        self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
+    ) -> tuple[Solver, Run]:
+        """Return the solver, whose rank may have grown, and all its replicas' runs."""
+        ...
+
+
+class Traced:
+    """One program, which JAX can transform."""
+
+    def course(self, timeline: Timeline) -> Course:
+        return course_of(timeline, is_differentiable=True)
+
+    def call(self, stage: Callable[..., Result], *arguments: object) -> Result:
+        found = stage(*arguments)
+        return _opaque(found) if isinstance(found, Problem) else found
+
+    def train(
+        self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
+    ) -> tuple[Solver, Run]:
+        def replica(key: PRNGKeyArray, earlier: TrainState | None) -> Run:
+            model = solver._model(problem.for_replica(key), record, origin, key, earlier)
+            return drive(model, record, course)
+
+        if solver._exact:  # it has nothing to spread over a mesh
+            return solver, jax.tree.map(lambda x: x[None], replica(origin.key, None))
+        return solver, over_replicas(replica, origin.key, solver._replicas, earlier_states(problem))
+
+
+def run_stages(
+    driver: Driver, settings: Settings, record: Record, timeline: Timeline, key: PRNGKeyArray
+) -> tuple[Solver, Solution]:
+    """Return the solver that has done the work, and the solution without its settings."""
+    (network, tasks, training, solver, start), call = settings, driver.call
+    problem = call(assemble, solver._network(network), tasks, training, start)
     problem = in_cheapest_space(problem, solver._equations)
-    return problem, solver._origin(problem, record, key)
+    course, record = driver.course(timeline), record._untimed()
+    origin = call(origin_of, *solver._untimed(problem), Record(two_time=record.two_time), key)
+    untimed = dataclasses.replace(problem, timed=None)
+
+    def corrected_run(run: Run, problem: Problem, origin: Origin) -> Run:
+        if run.initial_ntk is None:
+            unused: dict[str, Any] = dict(lazy_correction=np.zeros(solver._replicas, np.int32))
+            return dataclasses.replace(run, stats=run.stats | unused) if solver._samples else run
+        given = run.observations.outputs, run.initial_ntk, problem, course, origin.key
+        outputs, is_used = call(corrected, *given)
+        observations = dataclasses.replace(run.observations, outputs=outputs)
+        stats = run.stats | dict(lazy_correction=is_used)
+        return dataclasses.replace(run, observations=observations, stats=stats, initial_ntk=None)
+
+    solver, run = driver.train(solver, problem, origin, record, course)
+    run, bias, limitless = corrected_run(run, untimed, origin), None, None
+    pooled = solver._pooled and not problem.is_random
+    is_tested = pooled and solver._samples > 0 and solver._replicas > 1
+    if (narrower := solver._narrower(problem)) is not None:
+        # A narrow run is differentiated only where it is part of the answer.
+        given = narrower, problem, untimed, origin
+        narrower, own, own_untimed, at = given if solver._extrapolates else _held(given)
+        bare = Record(probe=record.probe, current_task=record.current_task)
+        narrow = corrected_run(driver.train(narrower, own, at, bare, course)[1], own_untimed, at)
+        both = TwoWidths((solver._samples, narrower._samples), run, narrow)
+        run, bias, limitless = call(joined, both, untimed, record, solver._extrapolates, is_tested)
+
+    outputs, scored = run.observations.outputs, problem.for_scores()
+    scores = call(score, scored, record, course.phases, outputs, origin.key, pooled)
+    samples = np.array(solver._samples) if is_tested and limitless is None else None
+    state, run = run.state, dataclasses.replace(run, state=None)
+    solution = call(
+        conclude, run, scores, bias, limitless, samples, untimed, record, course, origin.key
+    )
+    status = solution.status
+    names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
+    kept = call(make_checkpoint, untimed, tasks[0], origin, state) if record.checkpoint else None
+    return solver, dataclasses.replace(
+        solution,
+        status=with_advice_on_narrow_runs(status) if solver._extrapolates else status,
+        phase_ends=timeline.phase_ends,
+        task_names=solution.task_names or names,
+        _exact=solver._exact,
+        _checkpoint=kept,
+    )
+
+
+def _held(tree: Result) -> Result:
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return frozen(tree) if is_traced else tree
+
+
+def origin_of(solver: Solver, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
+    return solver._origin(problem, record, key)
 
 
 def earlier_states(problem: Problem) -> TrainState | None:
     return None if problem.start is None else problem.start.states
 
 
-def train_replicas(
-    solver: Solver, problem: Problem, origin: Origin, record: Record, timeline: Timeline
-) -> Run:
-    def replica(key: PRNGKeyArray, earlier: TrainState | None) -> Run:
-        model = solver._model(problem.for_replica(key), record, origin, key, earlier)
-        return drive(model, record, timeline)
-
-    if solver._exact:  # it has nothing to spread over a mesh
-        return jax.tree.map(lambda x: x[None], replica(origin.key, None))
-    return over_replicas(replica, origin.key, solver._replicas, earlier_states(problem))
-
-
-def train_narrower(
-    train: Train,
-    solver: Solver,
-    problem: Problem,
-    origin: Origin,
-    record: Record,
-    timeline: Timeline,
-) -> Run | None:
-    """Return the runs of narrower replicas, where the solver reads its bias from them."""
-    if (narrower := solver._narrower(problem)) is None:
-        return None
-    bare = Record(probe=record.probe, current_task=record.current_task)
-    return train(*_for_narrow_run(solver, (narrower, problem, origin)), bare, timeline)
-
-
-def _for_narrow_run(solver: Solver, tree: Tree) -> Tree:
-    """A narrow run is differentiated only where it is part of the answer."""
-    return tree if solver._extrapolates else frozen(tree)
-
-
-def conclude(
-    settings: Settings,
-    problem: Problem,
-    origin: Origin,
-    runs: tuple[Run, Run | None],
-    record: Record,
-    timeline: Timeline,
-) -> Solution:
-    (_, tasks, _, solver, _), (run, narrow) = settings, runs
-    keys = replica_keys(origin.key, solver._replicas)
-    joined, bias = solver._joined(run, problem, timeline, keys), None
-    pooled, limitless = solver._pooled and not problem.is_random, None
-    narrower = None if narrow is None else solver._narrower(problem)
-    if narrow is not None:
-        narrow = solver._joined(narrow, _for_narrow_run(solver, problem), timeline, keys)
-    if pooled and solver._samples and solver._replicas > 1:
-        scatter = _scatter(joined, problem, record)
-        quarter = _scatter(narrow, problem, record) if narrow and solver._extrapolates else None
-        limitless = is_limitless(scatter, solver._samples, quarter)
-        stats = joined.stats | dict(scatter=jnp.full(solver._replicas, scatter))
-        joined = dataclasses.replace(joined, stats=stats)
-    if narrow is not None and narrower is not None:
-        both = TwoWidths((solver._samples, narrower._samples), joined, narrow)
-        if solver._extrapolates:
-            joined = both.unbiased(unless=False if limitless is None else limitless)
-        else:
-            bias = both.bias()
-    solution = measure(
-        joined,
-        problem,
-        record,
-        timeline,
-        tuple(task.name or f"task {number}" for number, task in enumerate(tasks)),
-        keys,
-        pooled=pooled,
-        exact=solver._exact,
-        width_bias=bias,
-    )
-    if limitless is not None:
-        status = note(solution.status, code_if(limitless, Code.NO_LIMIT))
-        solution = dataclasses.replace(solution, status=status)
-    if solver._extrapolates:
-        solution = dataclasses.replace(solution, status=with_advice_on_narrow_runs(solution.status))
-    checkpoint = (
-        make_checkpoint(problem, tasks[0], origin, run.state) if record.checkpoint else None
-    )
-    return dataclasses.replace(solution, _checkpoint=checkpoint)
+def draw(
+    solver: Solver, problem: Problem, origin: Origin, record: Record, number: Int[Array, ""]
+) -> Model:
+    """Return the replica of this number, before its training."""
+    key = replica_key(origin.key, number)
+    earlier = jax.tree.map(lambda x: x[number], earlier_states(problem))
+    return solver._model(problem.for_replica(key), record, origin, key, earlier)
 
 
 def _scatter(run: Run, problem: Problem, record: Record) -> Scalar:
     outputs = run.observations.outputs[:, :, : sum(recorded_sizes(problem, record)[0])]
     return relative_scatter(problem.at_heads(outputs), problem.y[: problem.trained])
+
+
+def _tested(
+    run: Run, samples: Int[Array, ""] | int, problem: Problem, record: Record, quarter: Run | None
+) -> tuple[Run, Bool[Array, ""]]:
+    """Return the run with its scatter, and whether that leaves it without a limit."""
+    scatter = _scatter(run, problem, record)
+    at_quarter = None if quarter is None else _scatter(quarter, problem, record)
+    stats = run.stats | dict(scatter=jnp.full(len(run.status.code), scatter))
+    return dataclasses.replace(run, stats=stats), is_limitless(scatter, samples, at_quarter)
+
+
+def joined(
+    both: TwoWidths, problem: Problem, record: Record, extrapolates: bool, is_tested: bool
+) -> tuple[Run, Float[Array, "replica time example output"] | None, Bool[Array, ""] | None]:
+    """Return the run without its width's bias, or with that bias; and if it has no limit."""
+    if not extrapolates:
+        return both.wide, both.bias(), None
+    if not is_tested:
+        return both.unbiased(unless=False), None, None
+    wide, limitless = _tested(both.wide, both.samples[0], problem, record, both.narrow)
+    return both._replace(wide=wide).unbiased(unless=limitless), None, limitless
+
+
+def score(
+    problem: Problem,
+    record: Record,
+    phases: Int[Array, " time"],
+    outputs: Float[Array, "replica time example output"],
+    key: PRNGKeyArray,
+    pooled: bool,
+) -> Scores:
+    salts = jax.vmap(salt_of)(replica_keys(key, len(outputs)))
+    return scores_of(problem, record, phases, outputs, salts, pooled)
+
+
+def conclude(
+    run: Run,
+    scores: Scores,
+    bias: Float[Array, "replica time example output"] | None,
+    limitless: Bool[Array, ""] | None,
+    samples: Int[Array, ""] | None,
+    problem: Problem,
+    record: Record,
+    course: Course,
+    key: PRNGKeyArray,
+) -> Solution:
+    """With `samples`, it is still to be tested whether the run has a limit."""
+    if samples is not None:
+        run, limitless = _tested(run, samples, problem, record, None)
+    keys = replica_keys(key, len(run.status.code))
+    solution = measure(run, scores, problem, record, course, keys, bias)
+    if limitless is None:
+        return solution
+    status = note(solution.status, code_if(limitless, Code.NO_LIMIT))
+    return dataclasses.replace(solution, status=status)
 
 
 def with_settings(
@@ -153,7 +236,7 @@ def with_settings(
     return dataclasses.replace(solution, _checkpoint=checkpoint, _description=description)
 
 
-def _opaque(problem: Problem) -> Problem:
+def _opaque(problem: Result) -> Result:
     """XLA would otherwise compute at compile time, slowly and aloud, on whatever is constant."""
     return jax.tree.map(
         lambda x: jax.lax.optimization_barrier(x) if eqx.is_array(x) and x.size > 4096 else x,

@@ -1,56 +1,24 @@
 """The one loop that trains, records, checkpoints and watches for divergence."""
 
 import dataclasses
-import itertools
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from ..equations._loops import any_in_batch, lean_scan, repeat, zeros
 from ..problem._problem import Problem
 from ..problem._status import Code, Status, code_if, note, success
 from ..rules._optimizer import OptState
+from ._course import Chunk, Course
 from ._model import Model, Observation, Run
 from ._probe import recorded_rows
-from ._record import Record, Timeline
+from ._record import Record
 from ._state import TrainState, restored, storable
 
 # Outputs this many times the largest target have diverged, whether or not they have overflowed.
 _RUNAWAY = 1e4
-
-
-class Chunk(NamedTuple):
-    """A stretch of one phase, in steps or as fractions of a flow, and the record that ends it."""
-
-    phase: Array
-    start: Array
-    length: Array
-    slot: Array
-
-
-def chunks_of(timeline: Timeline) -> tuple[Chunk, int, int]:
-    """The chunks, the longest one's steps, and how many share a checkpoint.
-
-    About √steps steps lie between checkpoints, which bounds the memory of reverse mode.
-    """
-    span = math.isqrt(int(timeline.steps[-1])) + 1
-    rows: list[tuple[int, float, float, int]] = [(0, 0, 0, 0)]
-    slot, nowhere = 0, timeline.size
-    for phase, marks in enumerate(timeline.marks):
-        for start, end in zip((0, *marks), marks, strict=False):
-            slot += 1
-            pieces = 1 if timeline.flow else math.ceil((end - start) / max(span, 32))
-            edges = [start + (end - start) * k // pieces for k in range(pieces)] + [end]
-            for a, b in itertools.pairwise(edges):
-                rows.append((phase, a, b - a, slot if b == end else nowhere))
-    rows.append((len(timeline.marks) - 1, 0, 0, nowhere))  # harmless to repeat
-    longest = max(1, math.ceil(max(row[2] for row in rows)))
-    columns = [np.array(column) for column in zip(*rows, strict=True)]
-    return Chunk(*map(jnp.asarray, columns)), longest, max(1, span // longest)
 
 
 def runaway(problem: Problem) -> Array:
@@ -72,40 +40,63 @@ class LoopState(NamedTuple):
     integrator_steps: Int[Array, ""]
 
 
-def drive(model: Model, record: Record, timeline: Timeline) -> Run:
-    """Train `model` from its start to the end of the timeline."""
-    chunks, _, group = chunks_of(timeline)
+def drive(model: Model, record: Record, course: Course) -> Run:
+    """Train `model` from its start to the end of the course."""
 
     def body(carry: LoopState, chunk: Chunk) -> tuple[LoopState, None]:
-        return advance(model, record, timeline, carry, chunk), None
+        return advance(model, record, course, carry, chunk), None
 
-    carry = lean_scan(body, begin(model, record, timeline), chunks, group)[0]
-    return finish(model, record, timeline, carry)
+    carry = begin(model, record, course)
+    if course.group is None:
+        carry = advance_through(model, record, course, carry, 0, course.count)
+    else:
+        carry = lean_scan(body, carry, course.chunks, course.group)[0]
+    return finish(model, record, course, carry)
 
 
-def begin(model: Model, record: Record, timeline: Timeline) -> LoopState:
+def advance_through(
+    model: Model,
+    record: Record,
+    course: Course,
+    carry: LoopState,
+    first: ArrayLike,
+    stop: ArrayLike,
+) -> LoopState:
+    """Train through these chunks, in a loop that reverse mode cannot follow."""
+
+    def body(place: Array, carry: LoopState) -> LoopState:
+        return advance(
+            model, record, course, carry, jax.tree.map(lambda x: x[place], course.chunks)
+        )
+
+    return jax.lax.fori_loop(first, stop, body, carry)
+
+
+def begin(model: Model, record: Record, course: Course) -> LoopState:
     state, start = model.start(), model.problem.start
     must = bool(start and start.junction.keeps_state)
     own = restored(state.optimizer_state, model.optimizer(), state.parameters, must=must)
     state = TrainState(state.parameters, state.model_state, own)
     rows = recorded_rows(model.problem, record)
     blank = jax.eval_shape(lambda state: model.observe(state, record, rows), state)
-    records = zeros(dataclasses.replace(blank, code=None), (timeline.size,))
+    records = zeros(dataclasses.replace(blank, code=None), (course.size,))
     return LoopState(state, success(), records, jnp.zeros((), jnp.int32))
 
 
 def advance(
-    model: Model, record: Record, timeline: Timeline, carry: LoopState, chunk: Chunk
+    model: Model, record: Record, course: Course, carry: LoopState, chunk: Chunk
 ) -> LoopState:
     """Train through one chunk, and take the record that ends it, if it has one."""
     (state, status, records, integrator_steps), problem = carry, model.problem
-    if timeline.flow:
+    if course.flow:
         from ._flow import flow  # diffrax is slow to import
 
-        state, status, steps = flow(model, state, status, chunk.phase, chunk.length)
+        state, status, steps = flow(
+            model, state, status, chunk.phase, chunk.length, course.group is not None
+        )
         integrator_steps, end = integrator_steps + steps, jnp.zeros((), jnp.int32)
     else:
-        state, status = _descend(model, state, status, chunk, chunks_of(timeline)[1])
+        state, status = _descend(model, state, status, chunk, course)
         end = chunk.start + chunk.length
         if problem.methods:
             state = _end_phase(model, state, chunk)
@@ -121,14 +112,13 @@ def advance(
 
     blank = jax.tree.map(lambda log: jnp.zeros(log.shape[1:], log.dtype), records)
     seen = jax.lax.cond(
-        (chunk.slot >= first) & (chunk.slot < timeline.size),
+        (chunk.slot >= first) & (chunk.slot < course.size),
         observe,
         lambda _: dataclasses.replace(blank, code=success().code),
         state,
     )
-    status = note(status, seen.code, chunk.phase, end)
     code = diverged(seen.outputs[: len(rows.inspected)], runaway(problem))
-    status = note(status, code, chunk.phase, end)
+    status = note(status, jnp.where(seen.code == Code.SUCCESS, code, seen.code), chunk.phase, end)
     # What follows a failure must not pass for a result. Adding, unlike setting, leaves the
     # records out of reverse mode's checkpoints.
     spoiled, seen = jnp.where(status.ok, 0, jnp.nan), dataclasses.replace(seen, code=None)
@@ -138,10 +128,10 @@ def advance(
     return LoopState(state, status, records, integrator_steps)
 
 
-def finish(model: Model, record: Record, timeline: Timeline, carry: LoopState) -> Run:
+def finish(model: Model, record: Record, course: Course, carry: LoopState) -> Run:
     state, optimizer = carry.state, model.optimizer()
     stats = optimizer.stats(state.optimizer_state)
-    stats |= {"integrator_steps": carry.integrator_steps} if timeline.flow else {}
+    stats |= {"integrator_steps": carry.integrator_steps} if course.flow else {}
     if model.problem.methods:
         largest = [jnp.abs(x).max(initial=0) for x in jax.tree.leaves(state.parameters)]
         stats["largest_weight"] = jnp.stack(largest).max()
@@ -158,7 +148,7 @@ def finish(model: Model, record: Record, timeline: Timeline, carry: LoopState) -
 def _end_phase(model: Model, state: TrainState, chunk: Chunk) -> TrainState:
     """Run the methods' `end_phase` hooks, if this chunk has ended one."""
     problem, optimizer = model.problem, model.optimizer()
-    info = problem.step_info(problem.rates(), chunk.phase, chunk.start + chunk.length - 1)
+    info = problem.step_info(chunk.phase, chunk.start + chunk.length - 1)
 
     def ended() -> OptState:
         with_network = optimizer.with_network(
@@ -175,7 +165,7 @@ def _end_phase(model: Model, state: TrainState, chunk: Chunk) -> TrainState:
 
 
 def _descend(
-    model: Model, state: TrainState, status: Status, chunk: Chunk, longest: int
+    model: Model, state: TrainState, status: Status, chunk: Chunk, course: Course
 ) -> tuple[TrainState, Status]:
     problem, optimizer, limit = model.problem, model.optimizer(), runaway(model.problem)
     stepwise = problem.minibatches is not None and model.takes_minibatches
@@ -183,8 +173,9 @@ def _descend(
         batch_step, state = model.enter(state, problem.batch(chunk.phase))
 
     # A step is short, so whatever can be is done once for the chunk.
+    longest = course.longest
     steps = chunk.start + jnp.arange(longest)
-    infos = problem.step_info(problem.rates(), jnp.full_like(steps, chunk.phase), steps)
+    infos = problem.step_info(jnp.full_like(steps, chunk.phase), steps)
 
     def step(carry: tuple[TrainState, Array], index: Array) -> tuple[TrainState, Array]:
         info = jax.tree.map(lambda values: values[index], infos)
@@ -200,7 +191,9 @@ def _descend(
 
     # Nothing after a failure is kept. Under `vmap`, the loop's length must stay one number.
     length = jnp.where(any_in_batch(status.ok), chunk.length, 0)
-    state, codes = repeat(step, (state, jnp.zeros(longest, jnp.int32)), length, longest)
+    state, codes = repeat(
+        step, (state, jnp.zeros(longest, jnp.int32)), length, course.group and longest
+    )
     worst = jnp.argmax(codes != Code.SUCCESS)
     status = note(status, codes[worst], chunk.phase, steps[worst])
     return state if stepwise else batch_step.leave(state), status

@@ -134,6 +134,7 @@ def flow(
     status: Status,
     phase: Array,
     fraction: Array,
+    is_differentiable: bool,
 ) -> tuple[TrainState, Status, Array]:
     """Advance by a `fraction` of a phase. Also returns the number of steps tried."""
     problem, accuracy = model.problem, model.flow_tolerance
@@ -142,7 +143,9 @@ def flow(
     batch_step, state = model.enter(state, problem.batch(phase))
     kinked = problem.network._is_kinked and hasattr(state.parameters, "readout")
     scouting = bool(jax.tree.leaves(state.model_state))
-    method = (diffrax.Bosh3 if kinked else diffrax.Tsit5)(scan_kind="bounded")
+    method = (diffrax.Bosh3 if kinked else diffrax.Tsit5)(
+        scan_kind="bounded" if is_differentiable else "lax"
+    )
     adjoint = diffrax.RecursiveCheckpointAdjoint if training.reverse_only else diffrax.DirectAdjoint
     leaves, structure = jax.tree.flatten(state.parameters)
 
@@ -167,7 +170,7 @@ def flow(
             atol=(training.atol or accuracy) * problem.target_scale,
             norm=norm,
         ),
-        adjoint=adjoint(),
+        adjoint=adjoint() if is_differentiable else diffrax.ForwardMode(),  # a plain loop
         max_steps=training.max_steps,
         throw=False,
     )

@@ -95,6 +95,11 @@ class Record(eqx.Module):
         self.two_time = flag(two_time, "two_time")
         self.checkpoint = flag(checkpoint, "checkpoint")
 
+    def _untimed(self) -> "Record":
+        """Return what is kept, without when."""
+        timing = dict.fromkeys(("per_phase", "every", "steps", "times"))
+        return dataclasses.replace(self, **timing, after_switch=0)  # type: ignore[arg-type]
+
     @property
     def _inspects(self) -> bool:
         """Whether a record looks inside the network."""

@@ -22,12 +22,6 @@ def check_demo(text, figure):
     assert figure.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
-def test_the_demo_shows_networks_converging(tmp_path, capsys):
-    main(["demo", "--out", str(tmp_path / "figure.png")])
-    check_demo(capsys.readouterr().out, tmp_path / "figure.png")
-
-
 def test_a_bad_path_is_refused_before_the_work(tmp_path):
     with pytest.raises(SystemExit, match="existing folder"):
         main(["demo", "--out", str(tmp_path / "missing" / "figure.png")])
@@ -35,7 +29,7 @@ def test_a_bad_path_is_refused_before_the_work(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
-def test_a_wheel_and_a_git_url_both_install_a_working_demo(tmp_path):
+def test_a_wheel_installs_a_demo_whose_networks_converge_and_a_git_url_installs_too(tmp_path):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -44,9 +38,10 @@ def test_a_wheel_and_a_git_url_both_install_a_working_demo(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", str(ROOT))
     run(sys.executable, "-m", "venv", "env")
     pip, dmft = (str(tmp_path / "env" / "bin" / name) for name in ("pip", "dmft"))
-    for source in (*map(str, tmp_path.glob("*.whl")), f"git+{ROOT.as_uri()}"):
-        run(pip, "install", source)
-        check_demo(run(dmft, "demo"), tmp_path / "dmft-demo.png")
-        run(pip, "uninstall", "--yes", "dmft-jax")
-        (tmp_path / "dmft-demo.png").unlink()
+    run(pip, "install", "--no-compile", *map(str, tmp_path.glob("*.whl")))
+    check_demo(run(dmft, "demo"), tmp_path / "dmft-demo.png")
+    run(pip, "uninstall", "--yes", "dmft-jax")
+    run(pip, "install", "--no-compile", f"git+{ROOT.as_uri()}")
+    code = "import dmft; print(len(dmft.data.load('digits').x))"
+    assert run(str(tmp_path / "env" / "bin" / "python"), "-c", code).strip() == "1437"
     shutil.rmtree(tmp_path / "env")

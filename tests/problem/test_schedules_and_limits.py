@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import dmft
 from dmft.solvers._budget import cgroup_limits
-from dmft.solvers._solve import plan
+from dmft.solvers._once import plan
 
 TABLE = jnp.array([1, 1, 0.1, 0.1])
 

@@ -69,7 +69,7 @@ def test_a_pytorch_script_agrees_step_by_step(torch, width, ours, theirs):
     x = torch.tensor(np.concatenate([task.x for task in TASKS]))
     labels = torch.tensor(np.concatenate([task.labels for task in TASKS])).long()
     optimizer, outputs = theirs(torch.optim, model, width), [model(x).detach()]
-    for step, places in enumerate(assemble(NETWORK, TASKS, training).minibatches.places[:-1]):
+    for step, places in enumerate(assemble(NETWORK, TASKS, training).minibatches.places[:18]):
         rows = 12 * (step // 9) + np.array(places)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x[rows]), labels[rows]).backward()

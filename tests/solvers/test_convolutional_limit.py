@@ -1,5 +1,7 @@
 """Infinitely many channels, against outside references, closed forms and real networks."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -137,8 +139,9 @@ def test_going_on_from_a_file_equals_one_solve_with_decay_and_a_method(tmp_path)
     whole = dmft.solve(network, tasks, training, solver, record=ENDS)
     dmft.solve(network, tasks[0], training, solver, record=keep).save(tmp_path / "a.nc")
     start = dmft.Solution.load(tmp_path / "a.nc")
-    later = dmft.solve(network, tasks[1], training, start=start, keep_optimizer_state=True)
-    np.testing.assert_allclose(later.outputs[-1], whole.outputs[-1, 6:], atol=1e-5)
+    second = dataclasses.replace(training, phases=[1])  # batch norm needs task 0's images again
+    later = dmft.solve(network, tasks, second, start=start, record=ENDS)
+    np.testing.assert_allclose(later.outputs, whole.outputs[1:], atol=1e-5)
 
 
 @pytest.mark.slow

@@ -219,14 +219,16 @@ def test_a_file_holds_no_examples_and_its_checkpoint_is_the_same(network, solver
     assert len(checkpoint_of(again, "").history.trained) == 2
 
 
-def test_a_checkpoint_that_needs_a_users_code_stays_out_of_the_file(tmp_path):
-    training = dmft.GradientDescent(learning_rate=0.1, steps=1)
-    solution = dmft.solve(
-        dmft.MLP(activation=jnp.sin), random_tasks(), training, FINITE, record=KEEP
-    )
-    with pytest.warns(UserWarning, match="not the checkpoint, which needs your own `sin`"):
-        solution.save(tmp_path / "a.nc")
-    np.testing.assert_array_equal(dmft.Solution.load(tmp_path / "a.nc").outputs, solution.outputs)
+def test_a_checkpoint_asks_for_the_users_code_again(tmp_path):
+    training, (task,) = dmft.GradientDescent(learning_rate=0.1, steps=1), random_tasks((4,))
+    network = dmft.MLP(activation=jnp.sin)
+    solution = dmft.solve(network, task, training, FINITE, record=KEEP)
+    loaded = saved_and_loaded(solution, tmp_path)
+    found = dmft.predict(loaded, task.x, network=dmft.MLP(activation=lambda h: jnp.sin(h)))
+    np.testing.assert_allclose(found.value, solution.outputs[-1], atol=1e-6)
+    for other in (None, dmft.MLP(activation=jnp.cos), dmft.MLP(activation="linear")):
+        with pytest.raises(ValueError, match="your own `activation`"):
+            dmft.predict(loaded, task.x, network=other)
 
 
 def test_format_version_2_predicts_what_it_did():

@@ -1,5 +1,6 @@
 """`solve` and its keys, its compilations and its failures."""
 
+import functools
 import gc
 import pathlib
 import pickle
@@ -15,6 +16,7 @@ import pytest
 from cases import DESCENT, ENDS, random_tasks, rms
 
 import dmft
+from dmft.solvers import _compiled
 from dmft.solvers._compiled import bounded_jit
 
 SOLVER = dmft.Causal(samples=512, replicas=8)
@@ -102,7 +104,7 @@ free = int(sys.argv[1]) - len(open("/proc/self/maps").readlines())
 held = [mmap.mmap(-1, 4096) for _ in range(free - 1200)]
 for steps in (3, 4):
     loss(1.0, steps)
-assert jax.jit(loss, static_argnums=1)(1.0, 2) == first
+assert abs(jax.jit(loss, static_argnums=1)(1.0, 2) - first) < 1e-6  # one program rounds otherwise
 """
 
 
@@ -115,7 +117,9 @@ def test_compiling_many_solves_does_not_exhaust_the_memory_mappings():
 
 
 def test_programs_for_old_shapes_are_freed(monkeypatch):
-    monkeypatch.setattr("dmft.solvers._compiled._KEPT", 2)
+    monkeypatch.setattr(
+        _compiled, "_program", functools.lru_cache(2)(_compiled._program.__wrapped__)
+    )
     traces = []
 
     def double(x):

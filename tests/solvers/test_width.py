@@ -5,7 +5,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, random_tasks, reference, reference_error, rms
+from cases import DESCENT, ENDS, approx, random_tasks, reference, reference_error, rms
 
 import dmft
 
@@ -67,7 +67,7 @@ def test_oscillating_training_has_no_limit_and_is_scored_as_single_networks():
     assert found.status and found.status.name == "no_limit"
     assert found.notes == (found.status.message,)
     errors = np.asarray(found.replicas.outputs)[:, -1, 30:] - tasks[1].y
-    assert found.loss[-1, 1] == pytest.approx(np.mean(np.sum(errors**2, axis=2)) / 2, rel=1e-4)
+    assert found.loss[-1, 1] == approx(np.mean(np.sum(errors**2, axis=2)) / 2, rel=1e-4)
     assert found.loss[-1, 1] > 1.1 * np.mean(np.sum(errors.mean(axis=0) ** 2, axis=1)) / 2
     for solution in (calm, found):
         own = solution.estimate(lambda s: s.accuracy_matrix)

@@ -40,7 +40,8 @@ def test_each_replica_has_whole_epochs_and_a_weighted_buffer_of_its_own():
     @jax.vmap
     def drawn(key):
         own = assemble(dmft.MLP(), tasks, training).for_replica(key)
-        return own.minibatches.places, own.members[1, 6:], own.member_weights[1, 6:]
+        places = jnp.stack([own.minibatch(0, step).indices for step in range(3)])
+        return places, own.members[1, 6:], own.member_weights[1, 6:]
 
     places, kept, shares = map(np.asarray, drawn(keys))
     assert (np.sort(places[:, :3, :4].reshape(-1, 6)) == np.arange(6)).all()

@@ -41,6 +41,8 @@ class OfNeurons(_Sampling):
     def capacity(self) -> int | None:
         """Return the rows of each basis, or None for dense matrices."""
         problem, rank = self.problem, self.rank
+        if problem.network.depth == 1:
+            return None
         if rank is None:
             rank = 16 * math.ceil(2 + problem.trained * math.sqrt(problem.num_outputs) / 2)
             if isinstance(problem.training, GradientDescent):

@@ -104,6 +104,14 @@ class Causal(SamplingSolver):
             else dataclasses.replace(self, rank=2 * rank - earlier_rank(problem))
         )
 
+    def _untimed(self, problem: Problem) -> tuple["Causal", Problem]:
+        rank = None
+        if problem.network.depth > 1:
+            capacity = self._sampling(problem).capacity()
+            rank = self.samples if capacity is None else capacity - earlier_rank(problem)
+        own = dataclasses.replace(self, replicas=1, tolerance=None, extrapolate=False, rank=rank)
+        return own, dataclasses.replace(problem, timed=None)
+
     def _bytes(self, problem: Problem, record: Record) -> float:
         return self._sampling(problem).bytes(record, self.replicas)
 

@@ -68,6 +68,12 @@ class Exact(Solver):
         """Name the richness, since the lazy solution lacks the term in γ²."""
         return {} if _linear(network) else dict(richness=(network.richness, network.richness == 0))
 
+    def _untimed(self, problem: Problem) -> tuple["Exact", Problem]:
+        return self, dataclasses.replace(problem, timed=None)
+
+    def _trains_as_it_draws(self, problem: Problem, record: Record) -> bool:
+        return not _linear(problem.network)  # the kernels cost more than training under them
+
     def _bytes(self, problem: Problem, record: Record) -> float:
         if _linear(problem.network):
             rank = self._capacity(problem)

@@ -85,6 +85,12 @@ class FiniteWidth(Solver):
             raise ValueError(f"`Record(samples={record.samples})` exceeds the width, {self.width}")
         return ()
 
+    def _untimed(self, problem: Problem) -> tuple["FiniteWidth", Problem]:
+        return dataclasses.replace(self, replicas=1), dataclasses.replace(problem, timed=None)
+
+    def _draw_cost(self, problem: Problem, record: Record) -> float:
+        return _architecture(problem).sizes(record, self.width)[0]
+
     def _bytes(self, problem: Problem, record: Record) -> float:
         return _architecture(problem).bytes(record, self.width, self.replicas)
 

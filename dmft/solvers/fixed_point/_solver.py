@@ -141,6 +141,9 @@ class FixedPoint(SamplingSolver):
             longest = min(max(window, 64 * self.adapt), max(1, *problem.steps))
         return Iteration(tolerance, self.max_iterations, window, longest, self.adapt)
 
+    def _trains_as_it_draws(self, problem: Problem, record: Record) -> bool:
+        return _two_time(problem, record)
+
     def _column(self, problem: Problem, record: Record) -> str:
         return TWO_TIME if _two_time(problem, record) else WINDOWS
 

@@ -62,7 +62,7 @@ def past_size(problem: Problem) -> tuple[int, int]:
 def unroll(problem: Problem) -> UnrolledSchedule:
     """Lay out the steps so far. The problem's own examples come first, and its own steps last."""
     phases, steps = clocks(problem)
-    infos = problem.step_info(problem.rates(), jnp.asarray(phases), jnp.asarray(steps))
+    infos = problem.step_info(jnp.asarray(phases), jnp.asarray(steps))
     members = np.arange(len(phases))[:, None], problem.members[phases]
     blank = jnp.zeros((len(phases), len(problem.x)))
     each = jax.vmap(lambda *now: problem.batch_at(*now).weights)(infos.phase, infos.step)

@@ -133,7 +133,7 @@ def _solve_window(
     length = jnp.clip(remaining, 1, progress.size).astype(jnp.int32)
     times = now.step + jnp.arange(rule.max_window)
     batches = eqx.filter_vmap(lambda step: problem.batch_at(now.phase, step))(times)
-    infos = problem.step_info(problem.rates(), jnp.full_like(times, now.phase), times)
+    infos = problem.step_info(jnp.full_like(times, now.phase), times)
     window = Window(
         initial_network=batch_step.initial_network,
         start=start.parameters,

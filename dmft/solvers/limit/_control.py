@@ -5,21 +5,19 @@
 It corrects the recorded outputs only. Fed into the dynamics, it makes them diverge.
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ...equations._kernels import with_outputs
 from ...equations._lazy import initial_kernels
 from ...problem._arrays import contract, divide
 from ...problem._networks import MLP
 from ...problem._problem import Problem
+from ...training._course import Course
 from ...training._driver import drive
-from ...training._model import Run
-from ...training._record import Record, Timeline
+from ...training._record import Record
+from .._sharding import on_cpu, replica_key
 from ._kernel_machine import KernelMachine
 
 # The most examples × outputs for which the kernels cost less than the samples that they save.
@@ -39,49 +37,44 @@ def is_correctable(problem: Problem) -> bool:
     return usual and known and problem.y.size <= _LARGEST
 
 
-def corrected(run: Run, problem: Problem, timeline: Timeline, keys: PRNGKeyArray) -> Run:
-    """Return all replicas' runs with corrected outputs, and `stats["lazy_correction"]`."""
-    ntks, count = run.initial_ntk, len(run.status.code)
-    if ntks is None:
-        off = dict(lazy_correction=jnp.zeros(count, jnp.int32))
-        return dataclasses.replace(run, stats=run.stats | off)
+def corrected(
+    outputs: Paths,
+    ntks: Float[Array, "replica example output trained output"],
+    problem: Problem,
+    course: Course,
+    key: PRNGKeyArray,
+) -> tuple[Paths, Int[Array, " replica"]]:
+    """Return all replicas' corrected outputs, and `stats["lazy_correction"]`."""
+    count = len(ntks)
     exact = initial_kernels(problem.network, problem.x, problem.x[: problem.trained]).ntk
-    exact = with_outputs(exact, problem.num_outputs)
+    ntks = jnp.concatenate([ntks, with_outputs(exact, problem.num_outputs)[None]])
 
-    def train(problem: Problem, ntks: Array) -> tuple[Array, Array]:
-        lazy = jax.vmap(lambda ntk: drive(KernelMachine(problem, ntk), Record(), timeline))(ntks)
+    def train(number: Int[Array, ""]) -> tuple[Array, Array]:
+        own = problem.for_replica(replica_key(key, number % count))
+        lazy = drive(KernelMachine(own, ntks[jnp.minimum(number, count)]), Record(), course)
         return lazy.observations.outputs, lazy.status.ok
 
-    def on_own_draws(key: PRNGKeyArray, ntk: Array) -> tuple[Array, Array]:
-        return train(problem.for_replica(key), jnp.stack([ntk, exact]))
-
-    if problem.draws:
-        both, stable = jax.vmap(on_own_draws)(keys, ntks)
-        lazy, truth = both[:, 0], both[:, 1]
-    else:
-        both, stable = train(problem, jnp.concatenate([ntks, exact[None]]))
-        lazy, truth = both[:-1], both[-1:]
+    # The exact kernel trains once, or on each replica's own draws. On a CPU they take turns, so
+    # that one kernel stays in the cache.
+    numbers = jnp.arange(count + (count if problem.draws else 1))
+    both, stable = jax.lax.map(train, numbers) if on_cpu() else jax.vmap(train)(numbers)
     # Feature learning can survive a rate at which lazy training diverges. Then nothing is changed.
-    lazy, truth = (jnp.where(stable.all(), part, 0) for part in (lazy, truth))
-    outputs, rows, control = run.observations.outputs, problem.rows("train"), lazy - truth
-    beta = _guess(outputs[:, :, rows], lazy[:, :, rows], timeline)
+    both, rows = jnp.where(stable.all(), both, 0), problem.rows("train")
+    control = both[:count] - both[count:]
+    beta = _guess(outputs[:, :, rows], both[:count, :, rows], course)
     if count >= 3 and not problem.draws:  # whose scatter would drown the control in a regression
         beta = _fitted(outputs[:, :, rows], control[:, :, rows], beta)
-    outputs -= beta[:, :, None, None] * control
-    stats = run.stats | dict(lazy_correction=jnp.full(count, stable.all(), jnp.int32))
-    observations = dataclasses.replace(run.observations, outputs=outputs)
-    return dataclasses.replace(run, observations=observations, stats=stats)
+    return outputs - beta[:, :, None, None] * control, jnp.full(count, stable.all(), jnp.int32)
 
 
 def _inner(a: Paths, b: Paths) -> Float[Array, "replica time"]:
     return contract("rtic,rtic->rt", a, b)
 
 
-def _guess(outputs: Paths, lazy: Paths, timeline: Timeline) -> Float[Array, "replica time"]:
+def _guess(outputs: Paths, lazy: Paths, course: Course) -> Float[Array, "replica time"]:
     """β from how far training has strayed from the lazy solution. It is 1 at richness 0."""
     strayed = divide(_inner(outputs - lazy, outputs - lazy), _inner(lazy, lazy))
-    ends = np.isin(np.arange(timeline.size), timeline.phase_ends)
-    strayed = jnp.maximum(strayed, jax.lax.cummax(jnp.where(ends, strayed, 0), axis=1))
+    strayed = jnp.maximum(strayed, jax.lax.cummax(jnp.where(course.is_end, strayed, 0), axis=1))
     return 1 / (1 + strayed / _HALFWAY**2)
 
 

@@ -20,7 +20,11 @@ from ...training._step import Backpropagated, BatchStep, SignalOf
 
 def apply_kernel(kernel: Array, signal: Outputs) -> Outputs:
     """Multiply a signal by a kernel, [row, column] or [row, output, column, output]."""
-    return contract("ij,jc->ic" if kernel.ndim == 2 else "icjd,jd->ic", kernel, signal)
+    if kernel.ndim == 2:
+        return contract("ij,jc->ic", kernel, signal)
+    return contract("ij,j->i", kernel.reshape(-1, signal.size), signal.ravel()).reshape(
+        len(kernel), -1
+    )
 
 
 class KernelMachine(Model):

@@ -5,12 +5,10 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from ...problem._problem import Problem
-from ...training._model import Run
-from ...training._record import Record, Timeline
+from ...training._record import Record
 from .._checkpoint import Origin
 from .._sampling import principal_directions
 from .._solver import Solver
-from ._control import corrected
 from ._inputs import carried_inputs
 
 DEFAULT_SAMPLES, DEFAULT_REPLICAS = 2048, 16
@@ -35,5 +33,6 @@ class SamplingSolver(Solver):
     def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
         return sampling_origin(problem, key)
 
-    def _joined(self, run: Run, problem: Problem, timeline: Timeline, keys: PRNGKeyArray) -> Run:
-        return corrected(run, problem, timeline, keys)
+    def _draw_cost(self, problem: Problem, record: Record) -> float:
+        rows = min(problem.x.shape[1], 2 * len(problem.x)) + problem.num_outputs + len(problem.x)
+        return 4 * self.samples * rows * problem.network.depth

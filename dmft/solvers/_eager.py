@@ -1,0 +1,158 @@
+"""A solve outside any transformation, whose stages are compiled and called one by one.
+
+Compiling is most of a first solve's time. So the stages compile at once, on threads, and those
+that do little arithmetic get little of XLA's effort.
+"""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PyTree
+
+from ..problem._assembly import assemble
+from ..problem._problem import Problem
+from ..problem._sealed import Sealed
+from ..training._course import Course, course_of
+from ..training._driver import drive
+from ..training._model import Model, Run
+from ..training._record import Record, Timeline
+from ._checkpoint import Origin
+from ._compiled import Effort, program_of
+from ._sharding import on_cpu
+from ._solver import Solver
+from ._stages import Result, corrected, draw
+
+# Without optimisation a stage spends about this many multiply-adds' time on each number that it is
+# given. That is worth a quick compile while it is little in itself, or beside the training.
+_UNOPTIMIZED_COST = 1e3
+_NEGLIGIBLE, _SHARE, _MOST = 3e7, 0.1, 1e10
+_SMALL_KERNELS = 1e5  # numbers
+
+
+class TracedError(Exception):
+    """A user's function has closed over a traced value, so the host cannot wait for results."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Eager:
+    """`work` is the solve's multiply-adds. With `ahead`, it only starts compiling, on shapes."""
+
+    work: float
+    ahead: bool = False
+
+    def course(self, timeline: Timeline) -> Course:
+        return course_of(timeline, is_differentiable=False)
+
+    def _effort(self, numbers: float) -> Effort:
+        allowed = min(max(_NEGLIGIBLE, _SHARE * self.work), _MOST)
+        return Effort.LEAST if numbers * _UNOPTIMIZED_COST <= allowed else Effort.SOME
+
+    def _run(self, stage: Callable[..., Any], effort: Effort, *arguments: Sealed) -> Sealed:
+        program = program_of(stage, effort, *arguments)
+        found = program.compile_ahead(*arguments) if self.ahead else program(*arguments)
+        if not (self.ahead or is_eager(found.arrays)):
+            raise TracedError
+        return found
+
+    def call(self, stage: Callable[..., Result], *arguments: object) -> Result:
+        sealed = Sealed.of(arguments)
+        return self._run(stage, self._effort_for(stage, sealed), sealed).opened()
+
+    def _effort_for(self, stage: Callable[..., Any], sealed: Sealed) -> Effort:
+        numbers = sum(array.size for array in sealed.arrays)
+        if stage is not corrected:
+            # The problem's shapes are asked of this program before the work is known.
+            return (Eager(0) if stage is assemble else self)._effort(numbers)
+        return Effort.FULL if numbers > _SMALL_KERNELS else Effort.SOME  # it trains too
+
+    def shapes(self, stage: Callable[..., Result], *arguments: object) -> Result:
+        """Return the result's shapes, from the trace that a later call will use."""
+        sealed = Sealed.of(arguments)
+        return program_of(stage, self._effort_for(stage, sealed), sealed).shapes(sealed).opened()
+
+    def draws(
+        self, solver: Solver, problem: Problem, origin: Origin, record: Record
+    ) -> Callable[[int], Sealed]:
+        """Return what draws each group of replicas, ready to be a stage's first argument."""
+        given = Sealed.of((*solver._untimed(problem), origin, Record(two_time=record.two_time)))
+        numbers = np.arange(solver._replicas).reshape(-1, group_size(solver))
+        effort = self._effort(solver._replicas * solver._draw_cost(problem, record))
+        # Draws are in float32, which each effort rounds in its own way. In float64 that would show.
+        if solver._trains_as_it_draws(problem, record) or jnp.result_type(float) == np.float64:
+            effort = Effort.FULL
+        return lambda group: self._run(_draw, effort, given, Sealed.of((numbers[group],)))
+
+    def train(
+        self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
+    ) -> tuple[Solver, Run]:
+        drawn, given = self.draws(solver, problem, origin, record), Sealed.of((record, course))
+        groups, runs = solver._replicas // group_size(solver), []
+        for group in range(1 if self.ahead else groups):
+            runs.append(self._run(_train, Effort.FULL, drawn(group), given))
+            if group:  # one is at work while the next is sent, and no more are held in memory
+                jax.block_until_ready(runs[-2].arrays)
+        if self.ahead:
+            runs *= groups
+        return solver, stacked(runs).opened()
+
+
+def group_size(solver: Solver) -> int:
+    """A CPU is fastest with one replica in cache at a time; an accelerator wants them all."""
+    return 1 if on_cpu() else solver._replicas
+
+
+def _draw(
+    solver: Solver, problem: Problem, origin: Origin, record: Record, numbers: Int[Array, " group"]
+) -> tuple[Model, bool]:
+    """Return the models, and whether they have a leading axis."""
+    one = functools.partial(draw, solver, problem, origin, record)
+    return (one(numbers[0]), False) if len(numbers) == 1 else (eqx.filter_vmap(one)(numbers), True)
+
+
+def over_group(function: Callable[..., Result], is_group: bool, *arguments: PyTree) -> Result:
+    return (eqx.filter_vmap(function) if is_group else function)(*arguments)
+
+
+def with_group_axis(run: Run, is_group: bool) -> Run:
+    return run if is_group else jax.tree.map(lambda x: x[None], run)
+
+
+def _train(model: Model, is_group: bool, record: Record, course: Course) -> Run:
+    run = over_group(lambda model: drive(model, record, course), is_group, model)
+    return with_group_axis(run, is_group)
+
+
+def stacked(groups: list[Sealed]) -> Sealed:
+    """Join them on the host, since a program with an argument for every replica compiles slowly."""
+
+    def join(*parts: Array) -> Array | np.ndarray | jax.ShapeDtypeStruct:
+        first = parts[0]
+        if isinstance(first, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct((len(parts) * len(first), *first.shape[1:]), first.dtype)
+        if jnp.issubdtype(first.dtype, jax.dtypes.prng_key):
+            return jnp.concatenate(parts)
+        return np.concatenate(parts)
+
+    return groups[0] if len(groups) == 1 else jax.tree.map(join, *groups)
+
+
+def is_eager(tree: PyTree) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def waited(tree: Result) -> Result:
+    """Wait in Python, where Ctrl-C is felt at once, and not inside XLA."""
+    if not is_eager(tree):
+        raise TracedError
+    pause = 1e-4
+    for array in jax.tree.leaves(tree):
+        while hasattr(array, "is_ready") and not array.is_ready():
+            time.sleep(pause := min(2 * pause, 0.004))
+    return tree

@@ -1,0 +1,158 @@
+"""One solve with settled sizes: what is refused before it, and which driver runs it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ..problem._arrays import concrete_or_none, precision, unreachable
+from ..problem._assembly import assemble
+from ..problem._checks import check
+from ..problem._networks import Network
+from ..problem._problem import Problem
+from ..problem._sealed import Sealed
+from ..problem._status import Code, Status
+from ..problem._tasks import Task
+from ..problem._training import GradientFlow, Training
+from ..results._solution import Solution
+from ..training._record import Record, Timeline, timeline
+from ._budget import record_advice, record_bytes, refuse_if_too_large
+from ._capabilities import Request, as_solved, check_capabilities, in_cheapest_space
+from ._compiled import bounded_jit, is_new, make_room_to_compile, signature_of
+from ._derivatives import Derivative, policy_of
+from ._differentiated import when_differentiated
+from ._eager import Eager, TracedError, is_eager
+from ._kinks import KinkedSolve, stand_in
+from ._segments import Monitor, Segmented, is_long, work_of
+from ._sharding import check_mesh, is_spread
+from ._solver import Solver
+from ._stages import Settings, Traced, run_stages, with_settings
+from .fixed_point._grid import as_stepped
+
+
+def solve_once(
+    settings: Settings,
+    record: Record,
+    key: PRNGKeyArray,
+    derivative: Derivative | None,
+    monitor: Monitor,
+    throw: bool,
+) -> Solution:
+    """Solve with these settings, and again with a larger rank if that runs out."""
+    while True:
+        network, tasks, training, solver, checkpoint = settings
+        shapes, marks, notes, size = planned(settings, record)
+        policy = policy_of(derivative, solver, shapes, record)
+        work = work_of(solver, shapes, record, marks)
+        if found := _solved_eagerly(settings, record, marks, key, work, monitor):
+            solver, solution = found
+            notes = solver._check(shapes, record)
+        else:
+            when_differentiated(settings, record, marks, policy, size)
+            if policy is None:
+                solution = _traced(settings, record, marks, None, key)
+            else:
+                core = _Core(work)
+                solution = KinkedSolve(core, record, marks, policy, work, size, throw)(
+                    settings, key
+                )
+        solution = dataclasses.replace(solution, notes=notes)
+        # Only a long solve grows its rank as it goes. For another, starting again costs little.
+        larger = solver._enlarged(shapes)
+        if larger is None or not has_code(solution.status, Code.RANK_EXHAUSTED):
+            return solution
+        settings = network, tasks, training, larger, checkpoint
+
+
+def plan(
+    network: Network,
+    tasks: Task | Sequence[Task],
+    training: Training,
+    solver: Solver,
+    record: Record,
+) -> tuple[Problem, Timeline, float]:
+    """Refuse what `solve` would, and give the problem's shapes, its records and its bytes."""
+    tasks, training = check(network, tasks, training)
+    training = as_solved(network, training, is_last=False)
+    shapes, marks, _, size = planned((network, tasks, training, solver, None), record)
+    return shapes, marks, size
+
+
+def planned(settings: Settings, record: Record) -> tuple[Problem, Timeline, tuple[str, ...], float]:
+    network, tasks, training, solver, checkpoint = settings
+    if not isinstance(solver, Solver):
+        raise TypeError(f"`solver` must be a solver such as dmft.Causal(), not {solver!r}")
+    if isinstance(training, GradientFlow) and (training.rtol or 1) < 4 * precision():
+        raise unreachable("rtol", training.rtol, 4 * precision())
+    check_mesh(solver)
+    training, record = as_stepped(tasks, training, solver, record)
+    shapes = Eager(0).shapes(assemble, solver._network(network), tasks, training, checkpoint)
+    shapes = in_cheapest_space(shapes, solver._equations)
+    check_capabilities(solver._column(shapes, record), Request(shapes, record, solver._equations))
+    for method in shapes.methods:
+        method._check(shapes)
+    marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
+    working = solver._bytes(shapes, record)
+    records = record_bytes(shapes, record, marks, solver._replicas)
+    advice = record_advice(shapes, record, marks) or "Use fewer `replicas`, examples or phases."
+    advice = advice if records > working else solver._advice(shapes, record)
+    refuse_if_too_large(working + records, advice)
+    return shapes, marks, notes, working + records
+
+
+def _solved_eagerly(
+    settings: Settings,
+    record: Record,
+    marks: Timeline,
+    key: PRNGKeyArray,
+    work: float,
+    monitor: Monitor | None,
+) -> tuple[Solver, Solution] | None:
+    """Return None, having done no long work, if the solve is being transformed."""
+    # The new array shows a surrounding `jit` even where all the settings are constants.
+    if is_spread() or not is_eager((settings, key, jax.device_put(0))):
+        return None
+    try:
+        if monitor is not None and is_long(work):
+            driver: Eager = Segmented(work, monitor=monitor)
+        else:
+            driver = Eager(work)
+            if is_new(signature_of(Sealed.of((settings, record, marks, key)))):
+                make_room_to_compile()
+                run_stages(Eager(work, ahead=True), settings, record, marks, key)
+        solver, solution = run_stages(driver, settings, record, marks, key)
+    except TracedError:
+        return None
+    return solver, with_settings(solution, (*settings[:3], solver, settings[4]), record, key)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Core:
+    """A solve within a derivative rule. Its value comes from the plain solve's programs."""
+
+    work: float
+
+    def __call__(
+        self,
+        settings: Settings,
+        record: Record,
+        marks: Timeline,
+        way: Derivative | None,
+        key: PRNGKeyArray,
+    ) -> Solution:
+        found = None if way else _solved_eagerly(settings, record, marks, key, self.work, None)
+        return found[1] if found else _traced(settings, record, marks, way, key)
+
+
+@bounded_jit
+def _traced(
+    settings: Settings, record: Record, marks: Timeline, way: Derivative | None, key: PRNGKeyArray
+) -> Solution:
+    solution = run_stages(Traced(), stand_in(settings, way), record, marks, key)[1]
+    return with_settings(solution, settings, record, key)
+
+
+def has_code(status: Status, code: Code) -> bool:
+    seen = concrete_or_none(status.code)
+    return seen is not None and bool(seen == code)
