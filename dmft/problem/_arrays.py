@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +27,11 @@ def contract(subscripts: str, *operands: Array) -> Array:
 def precision() -> float:
     """The machine epsilon of JAX's default float."""
     return float(jnp.finfo(jnp.result_type(float)).eps)
+
+
+def in_working_precision(tree: PyTree) -> Any:
+    """Settings that were made before `jax_enable_x64` was set are still in float32."""
+    return jax.tree.map(lambda x: x.astype(float) if eqx.is_inexact_array(x) else x, tree)
 
 
 def divide(top: Array, bottom: Array) -> Array:

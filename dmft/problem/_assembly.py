@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ._arrays import divide, rounded_up
+from ._arrays import divide, in_working_precision, rounded_up
 from ._draws import Streams, Subset, Subsets, minibatches, streams
 from ._kept import Pool, buffer, buffer_size, pools
 from ._networks import ConvNet, Network
@@ -183,6 +183,7 @@ def _streams(phases: Sequence[Phase], steps: Sequence[int], start: PyTree) -> St
 def assemble(
     network: Network, tasks: Sequence[Task], training: Training, start: PyTree = None
 ) -> Problem:
+    network, tasks, training = in_working_precision((network, tasks, training))
     outputs = max(map(columns_needed, tasks))
     splits = [list(tasks)] + [[getattr(task, split) for task in tasks] for split in SPLITS[1:]]
     parts = [(t, p) for split in splits for t, p in zip(tasks, split, strict=True) if p is not None]
