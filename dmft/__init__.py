@@ -2,8 +2,9 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from . import analysis, data, layers, methods, protocols, rules, theories
+from . import analysis, layers, methods, protocols, rules
 from .analysis._compare import compare
 from .analysis._gradient import gradient
 from .analysis._predict import predict
@@ -29,6 +30,11 @@ from .solvers.finite._raw import raw_parameters
 from .solvers.finite._solver import FiniteWidth
 from .solvers.fixed_point._solver import FixedPoint
 from .training._record import Record
+
+if TYPE_CHECKING:
+    from . import data, theories
+
+_LATER = ("data", "plots", "studies", "theories")  # each is imported when it is first used
 
 __version__ = "0.1.0"
 
@@ -76,6 +82,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("plots", "studies"):  # they are slow to import
+    if name in _LATER:
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATER})

@@ -7,11 +7,15 @@ import pytest
 from dmft.solvers import _once
 from dmft.solvers._compiled import Effort, make_room_to_compile
 from dmft.solvers._eager import Eager
+from dmft.solvers._stages import corrected
 
 # Most of the tests' time is compiling. With XLA's older code generator and no optimisation, it is
-# about 5 times as fast. `--default-compiler` tests the code that users get.
-QUICK_CODEGEN = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1"
-WORTH_OPTIMIZING = 3e9  # multiply-adds
+# about 7 times as fast. `--default-compiler` tests the code that users get.
+QUICK_CODEGEN = (
+    "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+WORTH_OPTIMIZING = 2e9  # multiply-adds
 
 
 def pytest_addoption(parser):
@@ -51,8 +55,9 @@ def _room_to_compile():
 
 @pytest.fixture(autouse=True)
 def _optimize_only_long_solves(request, monkeypatch):
-    marked = request.node.get_closest_marker("optimized")
-    always = marked or request.config.option.default_compiler
+    if request.config.option.default_compiler:
+        return
+    always = bool(request.node.get_closest_marker("optimized"))
     work_of, run = _once.work_of, Eager._run
 
     def noted(*problem):
@@ -62,8 +67,14 @@ def _optimize_only_long_solves(request, monkeypatch):
 
     def with_little_effort(self, stage, effort, *arguments):
         is_short = not always and self.work < WORTH_OPTIMIZING
-        return run(self, stage, Effort.LEAST if is_short else effort, *arguments)
+        # Unoptimised, a kernel's product with a vector is 40 times slower.
+        has_kernels = stage is corrected and arguments[0].arrays[1].size > 20_000
+        return run(
+            self, stage, Effort.LEAST if is_short and not has_kernels else effort, *arguments
+        )
 
     jax.config.update("jax_disable_most_optimizations", not always)
     monkeypatch.setattr(_once, "work_of", noted)
     monkeypatch.setattr(Eager, "_run", with_little_effort)
+    if not always:  # a worker has one core, so compiling ahead on threads would gain nothing
+        monkeypatch.setattr(_once, "is_new", lambda signature: False)

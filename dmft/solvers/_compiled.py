@@ -23,8 +23,8 @@ _ONCE = threading.Lock()
 class Effort(enum.Enum):
     """How hard XLA works on a program for the CPU. The value is LLVM's level of optimisation."""
 
-    LEAST = 0  # it compiles five times as fast as in full, and runs about ten times slower
-    SOME = 1  # twice as fast, and up to twice as slow
+    LEAST = 0  # it compiles seven times as fast as in full, and runs about ten times slower
+    SOME = 1  # twice as fast; products keep their speed, and functions such as tanh lose 4 times
     FULL = None
 
     @property
@@ -32,9 +32,10 @@ class Effort(enum.Enum):
         if self is Effort.FULL or jax.default_backend() != "cpu":
             return None
         options = dict(xla_backend_optimization_level=self.value)
-        # The older code generator is the quicker one, and an unknown option is an error.
-        is_there = jax.__version__.startswith("0.10.")
-        return options | dict(xla_cpu_use_fusion_emitters=False) if is_there else options
+        # The older code generator is the quicker one. Stages compile side by side, so splitting
+        # each over the cores only adds work. An unknown option is an error.
+        quicker = dict(xla_cpu_use_fusion_emitters=False, xla_cpu_parallel_codegen_split_count=1)
+        return options | quicker if jax.__version__.startswith("0.10.") else options
 
 
 class Program:
@@ -73,6 +74,16 @@ class Program:
             self.compiling = threading.Thread(target=compile_quietly)
             self.compiling.start()
         return self.shapes(*parts)
+
+    def for_threads(self, *parts: Sealed) -> Callable[..., Sealed]:
+        """Return it as compiled under this thread's settings of JAX, which others do not share."""
+        compiled, is_double = self.jitted.lower(*parts).compile(), _is_double()
+
+        def call(*parts: Sealed) -> Sealed:
+            with jax.enable_x64(is_double):
+                return jax.block_until_ready(compiled(*parts))
+
+        return call
 
     def shapes(self, *parts: Sealed) -> Sealed:
         if self._shapes is None:

@@ -6,8 +6,10 @@ that do little arithmetic get little of XLA's effort.
 
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
@@ -31,9 +33,10 @@ from ._stages import Result, corrected, draw
 
 # Without optimisation a stage spends about this many multiply-adds' time on each number that it is
 # given. That is worth a quick compile while it is little in itself, or beside the training.
-_UNOPTIMIZED_COST = 1e3
+_UNOPTIMIZED_COST = 2e2
 _NEGLIGIBLE, _SHARE, _MOST = 3e7, 0.1, 1e10
-_SMALL_KERNELS = 1e5  # numbers
+_BRIEF = 2e8  # multiply-adds: too little work to hand to other threads
+_SPARE_BYTES = 3e8  # for replicas that train at once, beyond the solve's estimate
 
 
 class TracedError(Exception):
@@ -70,7 +73,7 @@ class Eager:
         if stage is not corrected:
             # The problem's shapes are asked of this program before the work is known.
             return (Eager(0) if stage is assemble else self)._effort(numbers)
-        return Effort.FULL if numbers > _SMALL_KERNELS else Effort.SOME  # it trains too
+        return Effort.SOME  # it trains too
 
     def shapes(self, stage: Callable[..., Result], *arguments: object) -> Result:
         """Return the result's shapes, from the trace that a later call will use."""
@@ -93,14 +96,28 @@ class Eager:
         self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
     ) -> tuple[Solver, Run]:
         drawn, given = self.draws(solver, problem, origin, record), Sealed.of((record, course))
-        groups, runs = solver._replicas // group_size(solver), []
-        for group in range(1 if self.ahead else groups):
-            runs.append(self._run(_train, Effort.FULL, drawn(group), given))
-            if group:  # one is at work while the next is sent, and no more are held in memory
-                jax.block_until_ready(runs[-2].arrays)
+        groups, first = solver._replicas // group_size(solver), drawn(0)
+        runs = [self._run(_train, Effort.FULL, first, given)]
         if self.ahead:
             runs *= groups
+        elif groups > 1 and (threads := self._threads(solver._bytes(problem, record))) > 1:
+            train = program_of(_train, Effort.FULL, first, given).for_threads(first, given)
+            with ThreadPoolExecutor(threads) as pool:
+                started = []
+                for group in range(1, groups):
+                    started.append(pool.submit(train, drawn(group), given))
+                    if group > threads:  # so that few are held in memory
+                        started[-threads - 1].result()
+            runs += [one.result() for one in started]
+        else:
+            for group in range(1, groups):
+                runs.append(self._run(_train, Effort.FULL, drawn(group), given))
+                jax.block_until_ready(runs[-2].arrays)  # one is at work while the next is sent
         return solver, stacked(runs).opened()
+
+    def _threads(self, size: float) -> int:
+        """XLA keeps a small replica on one core, so several train at once."""
+        return min(os.cpu_count() or 1, int(_SPARE_BYTES / size)) if self.work > _BRIEF else 1
 
 
 def group_size(solver: Solver) -> int:

@@ -1,13 +1,13 @@
 """The base noise. It is drawn in float32 and then cast, so a key means the same in float64."""
 
-import functools
+import pathlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtri
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from ..equations._couplings import Circulant
 from ..problem._arrays import contract
@@ -41,16 +41,10 @@ def recycled_normal(key: PRNGKeyArray, dimensions: int, samples: int) -> Array:
     return flipped.reshape(dimensions, -1)[:, :samples]
 
 
-@functools.cache
-def _direction_numbers(dimensions: int, bits: int) -> np.ndarray:
-    """[bit, dimension], read off the points at which the Gray code has a single bit."""
-    from scipy.stats import qmc
-
-    engine, rows = qmc.Sobol(dimensions, scramble=False), []
-    for bit in range(bits):
-        engine.fast_forward(2 ** (bit + 1) - 1 - engine.num_generated)
-        rows.append(engine.random(1)[0] * 2**bits)
-    return np.array(rows, np.uint32).reshape(bits, dimensions)
+def direction_numbers(dimensions: int, bits: int) -> UInt32[np.ndarray, "bit dimension"]:
+    """Joe and Kuo's (2008), as SciPy has them. Importing `scipy.stats` would take a second."""
+    with np.load(pathlib.Path(__file__).with_name("sobol.npz")) as stored:
+        return stored["directions"][:bits, :dimensions] >> (32 - bits)
 
 
 def sobol(key: PRNGKeyArray, dimensions: int, samples: int) -> Float[Array, "dimension sample"]:
@@ -58,7 +52,7 @@ def sobol(key: PRNGKeyArray, dimensions: int, samples: int) -> Float[Array, "dim
     bits = max(1, (samples - 1).bit_length())
     index = jnp.arange(samples, dtype=jnp.uint32)
     cells = jnp.zeros((dimensions, samples), jnp.uint32)
-    for bit, direction in enumerate(_direction_numbers(dimensions, bits)):
+    for bit, direction in enumerate(direction_numbers(dimensions, bits)):
         cells ^= ((index >> bit) & 1) * direction[:, None]
 
     # Each digit is flipped by a coin that belongs to the digits before it: a node of a binary tree.

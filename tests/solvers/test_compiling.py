@@ -11,6 +11,7 @@ from cases import ENDS, random_tasks
 
 import dmft
 from dmft.solvers import _compiled
+from dmft.solvers._eager import Eager
 
 TASKS = random_tasks((3, 3), inputs=7)
 TRAINING = dmft.GradientDescent(learning_rate=0.3, steps=12, batch_size=2)
@@ -68,3 +69,15 @@ def test_the_stages_give_the_answer_of_one_program():
 
     for staged, whole in zip(solved(1), jax.jit(solved)(1), strict=True):
         np.testing.assert_allclose(staged, whole, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_double", [False, True])
+def test_replicas_on_threads_give_the_numbers_of_replicas_in_turn(is_double, monkeypatch):
+    def outputs(threads):
+        monkeypatch.setattr(Eager, "_threads", lambda self, size: threads)
+        return dmft.solve(dmft.MLP(), TASKS, TRAINING, SOLVER, record=ENDS).replicas.outputs
+
+    with jax.enable_x64(is_double):
+        together = outputs(2)
+        np.testing.assert_array_equal(together, outputs(1))
+    assert together.dtype.itemsize == (8 if is_double else 4)
