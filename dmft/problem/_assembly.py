@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,7 @@ from ._protocol import Hyperparameters, Rates
 from ._schedules import per_phase
 from ._standard import StandardMLP
 from ._tasks import Task
-from ._training import GradientDescent, Phase, SteppedFlow, Training, phase_rates
+from ._training import GradientDescent, GradientFlow, Phase, SteppedFlow, Training, phase_rates
 
 
 class Examples(NamedTuple):
@@ -180,6 +181,19 @@ def _streams(phases: Sequence[Phase], steps: Sequence[int], start: PyTree) -> St
     return Streams(own.numbers + number, own.taken + taken * (own.numbers == 0))
 
 
+def _is_valid(problem: Problem) -> Bool[Array, ""]:
+    """The checks on values that could not be made while they were traced."""
+    floats = jax.tree.leaves(eqx.filter(problem, eqx.is_inexact_array))
+    network, training = problem.network, problem.training
+    rate = training.duration if isinstance(training, GradientFlow) else problem.rates
+    signed = jax.tree.leaves(
+        (network.richness, rate, problem.member_weights, problem.hyperparameters)
+    )
+    checks = [*map(jnp.isfinite, floats), *(leaf >= 0 for leaf in signed)]
+    # The small ones are reduced together, as each reduction is a kernel to compile.
+    return jnp.concatenate([x.ravel() if x.size < 4096 else x.all()[None] for x in checks]).all()
+
+
 def assemble(
     network: Network, tasks: Sequence[Task], training: Training, start: PyTree = None
 ) -> Problem:
@@ -233,7 +247,7 @@ def assemble(
 
     rows = np.concatenate([np.zeros(0, int), *(p.first + np.arange(p.size) for p in final or ())])
     final_shares = jnp.ones(len(rows)) if shares is None else shares[rows]
-    return Problem(
+    problem = Problem(
         network,
         training,
         *data,
@@ -257,3 +271,4 @@ def assemble(
         timed=steps,
         is_idle=steps is not None and not any(steps),
     )
+    return dataclasses.replace(problem, is_valid=_is_valid(problem))

@@ -3,34 +3,18 @@
 import dataclasses
 from collections.abc import Sequence
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
 
 from ._arrays import check_finite, concrete_or_none
 from ._layout import check_same_layout, folded
 from ._limits import LIMITS, MOST_BATCHED_EXAMPLES, refuse_above
 from ._networks import ConvNet, Network
-from ._problem import SPLITS, Problem, columns_needed, phases_of
+from ._problem import SPLITS, columns_needed, phases_of
 from ._schedules import per_phase
 from ._standard import StandardMLP
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Phase, Training
-
-
-def is_valid(problem: Problem) -> Bool[Array, ""]:
-    """The checks on values that could not be made while they were traced."""
-    floats = jax.tree.leaves(eqx.filter(problem, eqx.is_inexact_array))
-    network, training = problem.network, problem.training
-    rate = training.duration if isinstance(training, GradientFlow) else problem.rates
-    signed = jax.tree.leaves(
-        (network.richness, rate, problem.member_weights, problem.hyperparameters)
-    )
-    checks = [*map(jnp.isfinite, floats), *(leaf >= 0 for leaf in signed)]
-    # The small ones are reduced together, as each reduction is a kernel to compile.
-    return jnp.concatenate([x.ravel() if x.size < 4096 else x.all()[None] for x in checks]).all()
 
 
 def check(

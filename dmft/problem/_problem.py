@@ -16,7 +16,7 @@ from ._networks import Network
 from ._protocol import Hyperparameters, Rates, StepInfo
 from ._spaces import Space
 from ._tasks import Task
-from ._training import GradientDescent, GradientFlow, Phase, Training
+from ._training import GradientDescent, Phase, Training
 
 SPLITS = ("train", "test", "validation")
 
@@ -54,6 +54,7 @@ class Problem(eqx.Module):
     is_idle: bool = eqx.field(static=True)  # whether it takes no step at all
     space: Space = eqx.field(static=True, default=Space.COEFFICIENTS)  # the cheapest that serves
     salt: Salt | None = None  # of one replica's draws
+    is_valid: Bool[Array, ""] | None = None
 
     @property
     def draws(self) -> bool:
@@ -99,7 +100,7 @@ class Problem(eqx.Module):
 
     @property
     def durations(self) -> Float[Array, " phase"]:
-        assert isinstance(self.training, GradientFlow)
+        assert not isinstance(self.training, GradientDescent)
         return jnp.broadcast_to(self.training.duration, (self.num_phases,))
 
     @property
@@ -163,15 +164,14 @@ class Problem(eqx.Module):
         is_last = step == self.rates.steps[phase] - 1
         return StepInfo(phase, step, self.rates.at(phase, step), is_last, own)
 
-    def for_scores(self) -> "Problem":
-        """Return only what scoring reads, so that many problems share its program."""
-        read = "y", "heads", "task_weights", "scales", "sizes", "task_heads"
+    def for_scores(self, *more: str) -> "Problem":
+        """Return only what scoring reads, and `more`, so that many problems share a program."""
+        read = "y", "heads", "task_weights", "scales", "sizes", "task_heads", *more
         blank: dict[str, Any] = {
             f.name: None for f in dataclasses.fields(self) if f.name not in read
         }
-        training = self.training
-        blank["training"] = _Scoring(
-            training.loss, getattr(training, "seed", None), training.phases
+        blank["training"] = _Scoring._make(
+            getattr(self.training, n, None) for n in _Scoring._fields
         )
         return dataclasses.replace(self, **blank)
 
@@ -180,6 +180,7 @@ class _Scoring(NamedTuple):
     loss: Loss
     seed: int | None
     phases: tuple[Phase, ...] | None
+    duration: Float[Array, "*phase"] | None
 
 
 def phases_of(training: Training, tasks: int) -> tuple[Phase, ...]:

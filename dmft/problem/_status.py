@@ -55,8 +55,7 @@ _MESSAGES = {
     ),
     Code.NO_DERIVATIVE: (
         "The derivative through a kinked activation needs runs close to this one, and one of them "
-        "failed. Lower `learning_rate` (about {rate:.2g} should be stable), or use a smooth "
-        "activation."
+        "failed. Lower `learning_rate`, or use a smooth activation."
     ),
     Code.NO_RICHNESS: (
         "The richness must be above 0 for an optimiser that reads the weights, as weight decay "
@@ -86,7 +85,7 @@ class Status(eqx.Module):
     phase: Int[Array, ""]
     task: Int[Array, ""]
     step: Int[Array, ""]
-    stable_rate: Scalar
+    stable_rate: Scalar  # estimated only after a failure
     _advice: str = eqx.field(static=True, default="")  # on divergence, in place of the usual
 
     @property

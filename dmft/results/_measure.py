@@ -8,13 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..equations._lazy import initial_diagonal
-from ..problem._arrays import Scalar, divide, frozen, root
-from ..problem._checks import is_valid
+from ..problem._arrays import frozen
 from ..problem._problem import SPLITS, Problem
-from ..problem._standard import StandardMLP
 from ..problem._status import Code, Status
-from ..rules._base import UpdateRule
 from ..training._course import Course
 from ..training._model import Run
 from ..training._probe import recorded_rows, recorded_sizes
@@ -23,11 +19,15 @@ from ._scores import Scores, named, split_rows
 from ._settings import Description
 from ._solution import Solution
 
+# What `measure` reads of a problem, beyond what scoring does.
+MEASURED = ("members", "member_weights", "subsets", "rates", "is_valid")
+
 
 def measure(
     run: Run,
     scores: Scores,
     problem: Problem,
+    base_width: int,
     record: Record,
     course: Course,
     keys: PRNGKeyArray,
@@ -48,7 +48,7 @@ def measure(
     }
     if seen.kernels is not None:
         kernels = seen.kernels
-        ntk = kernels.ntk if kernels.ntk is None else kernels.ntk * problem.network._base_width
+        ntk = kernels.ntk if kernels.ntk is None else kernels.ntk * base_width
         replicas |= _present(
             feature_kernel=kernels.feature, gradient_kernel=kernels.gradient, ntk=ntk
         )
@@ -78,7 +78,7 @@ def measure(
         _replicas=replicas,
         _left_out=left_out,
         _checkpoint=None,
-        _context={} if record.current_task else _context(problem, record, keys),
+        _context={} if record.current_task else _context(problem, base_width, record, keys),
         _description=Description("{}"),
         task_names=task_names,
         phase_ends=(),
@@ -93,7 +93,9 @@ def _present(**arrays: Array | None) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-def _context(problem: Problem, record: Record, keys: PRNGKeyArray) -> dict[str, Array]:
+def _context(
+    problem: Problem, base_width: int, record: Record, keys: PRNGKeyArray
+) -> dict[str, Array]:
     def weights_in(own: Problem) -> Float[Array, "phase example"]:
         members = jnp.arange(own.num_phases)[:, None], own.members
         blank = jnp.zeros((own.num_phases, own.trained))
@@ -105,7 +107,7 @@ def _context(problem: Problem, record: Record, keys: PRNGKeyArray) -> dict[str, 
     rows, counts = recorded_rows(problem, record).inspected, recorded_sizes(problem, record)[0]
     if record.probe is not None:  # each example stands for its share of those that are left out
         weights = weights[:, rows] * np.repeat(np.divide(problem.sizes[0], counts), counts)
-    scales = problem.at_heads(jnp.ones(problem.num_outputs)) * problem.network._base_width**-0.5
+    scales = problem.at_heads(jnp.ones(problem.num_outputs)) * base_width**-0.5
     return dict(
         targets=problem.y[rows],
         heads=problem.heads[rows],
@@ -128,44 +130,8 @@ def _times(problem: Problem, course: Course) -> Float[Array, " time"]:
 
 def _first_failure(statuses: Status, problem: Problem) -> Status:
     first = jax.tree.map(lambda x: x[jnp.argmin(statuses.ok)], statuses)
-    problem = frozen(problem)
-    return Status(
-        code=jnp.where(is_valid(problem), first.code, int(Code.INVALID)),
-        phase=first.phase,
+    return dataclasses.replace(
+        first,
+        code=jnp.where(problem.is_valid, first.code, int(Code.INVALID)),
         task=jnp.argmax(problem.task_weights[first.phase]).astype(jnp.int32),
-        step=first.step,
-        stable_rate=_stable_rate(problem),
-        _advice=_advice(problem),
     )
-
-
-def _advice(problem: Problem) -> str:
-    """Say what to do about divergence, where the stable rate of plain descent is no guide."""
-    if problem.methods:
-        remedies = "; or ".join(f"{type(m).__name__}: {m._remedy()}" for m in problem.methods)
-        return f"If it is stable without its methods, the cause is {remedies}."
-    own_rate = isinstance(problem.optimizer, UpdateRule) or isinstance(problem.network, StandardMLP)
-    return "Lower the learning rate." * own_rate
-
-
-def _stable_rate(problem: Problem) -> Scalar:
-    """Descent is stable below 2 / λ_max of the weighted NTK, and its trace bounds λ_max.
-
-    To fit targets y, a rich network's kernel grows by about (γ y / √trace)^(2L / (L + 1)).
-    """
-    network = problem.network
-    diagonal = initial_diagonal(network, problem.x[: problem.trained])
-    trace = jnp.max(jnp.sum(problem.member_weights * diagonal[problem.members], axis=1))
-    reach = divide(network.richness * jnp.max(jnp.abs(problem.y)), root(trace))
-    growth = (1 + reach) ** (2 * network.depth / (network.depth + 1))
-    hyperparameters, gain = problem.hyperparameters, jnp.ones(())
-    if problem.scales is not None:
-        gain = jnp.max(problem.scales) ** 2
-    if problem.minibatches is not None:
-        trace = jnp.max(problem.member_weights.sum(axis=1)) * jnp.max(diagonal)
-    if hyperparameters.layer_rates is not None:
-        gain *= jnp.max(hyperparameters.layer_rates)
-    stiffness = gain * trace * growth
-    for term in (hyperparameters.weight_decay, hyperparameters.pull):
-        stiffness += 0 if term is None else jnp.max(term)
-    return divide(jnp.array(0.5), stiffness)

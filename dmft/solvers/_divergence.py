@@ -1,13 +1,52 @@
-"""Which method, if any, made training diverge. The test is to train again without it."""
+"""Why training diverged, and what to do about it."""
 
 import dataclasses
 from collections.abc import Callable
 
-from ..problem._arrays import concrete_or_none
+import jax.numpy as jnp
+
+from ..equations._lazy import initial_diagonal
+from ..problem._arrays import Scalar, concrete_or_none, divide, frozen, root
+from ..problem._problem import Problem
+from ..problem._standard import StandardMLP
 from ..problem._training import GradientDescent, Training
 from ..results._solution import Solution
+from ..rules._base import UpdateRule
 
 _RUNAWAY_WEIGHT = 1e8
+
+
+def advice_on(problem: Problem) -> str:
+    """Say what to do about divergence, where the stable rate of plain descent is no guide."""
+    if problem.methods:
+        remedies = "; or ".join(f"{type(m).__name__}: {m._remedy()}" for m in problem.methods)
+        return f"If it is stable without its methods, the cause is {remedies}."
+    own_rate = isinstance(problem.optimizer, UpdateRule) or isinstance(problem.network, StandardMLP)
+    return "Lower the learning rate." * own_rate
+
+
+def stable_rate(problem: Problem) -> Scalar:
+    """Descent is stable below 2 / λ_max of the weighted NTK, and its trace bounds λ_max.
+
+    To fit targets y, a rich network's kernel grows by about (γ y / √trace)^(2L / (L + 1)).
+    """
+    problem = frozen(problem)
+    network = problem.network
+    diagonal = initial_diagonal(network, problem.x[: problem.trained])
+    trace = jnp.max(jnp.sum(problem.member_weights * diagonal[problem.members], axis=1))
+    reach = divide(network.richness * jnp.max(jnp.abs(problem.y)), root(trace))
+    growth = (1 + reach) ** (2 * network.depth / (network.depth + 1))
+    hyperparameters, gain = problem.hyperparameters, jnp.ones(())
+    if problem.scales is not None:
+        gain = jnp.max(problem.scales) ** 2
+    if problem.minibatches is not None:
+        trace = jnp.max(problem.member_weights.sum(axis=1)) * jnp.max(diagonal)
+    if hyperparameters.layer_rates is not None:
+        gain *= jnp.max(hyperparameters.layer_rates)
+    stiffness = gain * trace * growth
+    for term in (hyperparameters.weight_decay, hyperparameters.pull):
+        stiffness += 0 if term is None else jnp.max(term)
+    return divide(jnp.array(0.5), stiffness)
 
 
 def note_if_weights_ran_away(solution: Solution, training: Training) -> str | None:
@@ -27,7 +66,7 @@ def note_if_weights_ran_away(solution: Solution, training: Training) -> str | No
 def with_cause(
     solution: Solution, training: Training, solve: Callable[[Training], Solution]
 ) -> Solution:
-    """Return the diverged `solution`, with advice that names the cause."""
+    """Return the diverged `solution`, with advice that names the method without which it is not."""
     if not isinstance(training, GradientDescent) or not training.method:
         return solution
     methods, status = training.method, solution.status

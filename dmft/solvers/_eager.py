@@ -21,6 +21,7 @@ from jaxtyping import Array, Int, PyTree
 from ..problem._assembly import assemble
 from ..problem._problem import Problem
 from ..problem._sealed import Sealed
+from ..problem._status import Status
 from ..training._course import Course, course_of
 from ..training._driver import drive
 from ..training._model import Model, Run
@@ -67,6 +68,9 @@ class Eager:
     def call(self, stage: Callable[..., Result], *arguments: object) -> Result:
         sealed = Sealed.of(arguments)
         return self._run(stage, self._effort_for(stage, sealed), sealed).opened()
+
+    def may_have_failed(self, status: Status) -> bool:
+        return not (self.ahead or status)
 
     def _effort_for(self, stage: Callable[..., Any], sealed: Sealed) -> Effort:
         numbers = sum(array.size for array in sealed.arrays)

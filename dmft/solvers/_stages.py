@@ -19,10 +19,10 @@ from ..problem._assembly import assemble
 from ..problem._draws import salt_of
 from ..problem._networks import Network
 from ..problem._problem import Problem
-from ..problem._status import Code, code_if, note
+from ..problem._status import Code, Status, code_if, note
 from ..problem._tasks import Task
 from ..problem._training import Training
-from ..results._measure import measure
+from ..results._measure import MEASURED, measure
 from ..results._scores import Scores, scores_of
 from ..results._settings import describe
 from ..results._solution import Solution
@@ -34,6 +34,7 @@ from ..training._record import Record, Timeline
 from ..training._state import TrainState
 from ._capabilities import in_cheapest_space
 from ._checkpoint import Checkpoint, Origin, make_checkpoint
+from ._divergence import advice_on, stable_rate
 from ._limitless import is_limitless, relative_scatter
 from ._sharding import over_replicas, replica_key, replica_keys
 from ._solver import Solver
@@ -51,6 +52,8 @@ class Driver(Protocol):
 
     def call(self, stage: Callable[..., Result], *arguments: object) -> Result: ...
 
+    def may_have_failed(self, status: Status) -> bool: ...
+
     def train(
         self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
     ) -> tuple[Solver, Run]:
@@ -67,6 +70,9 @@ class Traced:
     def call(self, stage: Callable[..., Result], *arguments: object) -> Result:
         found = stage(*arguments)
         return _opaque(found) if isinstance(found, Problem) else found
+
+    def may_have_failed(self, status: Status) -> bool:
+        return True
 
     def train(
         self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
@@ -118,10 +124,11 @@ def run_stages(
     scores = call(score, scored, record, course.phases, outputs, origin.key, pooled)
     samples = np.array(solver._samples) if is_tested and limitless is None else None
     state, run = run.state, dataclasses.replace(run, state=None)
-    solution = call(
-        conclude, run, scores, bias, limitless, samples, untimed, record, course, origin.key
-    )
-    status = solution.status
+    measured = problem.for_scores(*MEASURED), problem.network._base_width, record, course
+    solution = call(conclude, run, scores, bias, limitless, samples, *measured, origin.key)
+    status = dataclasses.replace(solution.status, _advice=advice_on(problem))
+    if driver.may_have_failed(status):
+        status = dataclasses.replace(status, stable_rate=call(stable_rate, untimed))
     names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
     kept = call(make_checkpoint, untimed, tasks[0], origin, state) if record.checkpoint else None
     return solver, dataclasses.replace(
@@ -202,6 +209,7 @@ def conclude(
     limitless: Bool[Array, ""] | None,
     samples: Int[Array, ""] | None,
     problem: Problem,
+    base_width: int,
     record: Record,
     course: Course,
     key: PRNGKeyArray,
@@ -210,7 +218,7 @@ def conclude(
     if samples is not None:
         run, limitless = _tested(run, samples, problem, record, None)
     keys = replica_keys(key, len(run.status.code))
-    solution = measure(run, scores, problem, record, course, keys, bias)
+    solution = measure(run, scores, problem, base_width, record, course, keys, bias)
     if limitless is None:
         return solution
     status = note(solution.status, code_if(limitless, Code.NO_LIMIT))
