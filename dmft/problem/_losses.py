@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ._arrays import Scalar, unknown_name
+from ._closures import with_closed_closures, with_traced_leaves
 
 LossFunction = Callable[[Float[Array, " output"], Float[Array, " output"]], Scalar]
 Outputs = Float[Array, "*batch output"]
@@ -34,7 +35,7 @@ class Loss(eqx.Module):
     def _custom(self, f: Float[Array, " output"], y: Float[Array, " output"]) -> Scalar:
         assert self.function is not None
         try:
-            value = jnp.asarray(self.function(f, y))
+            value = jnp.asarray(with_closed_closures(self.function)(f, y))
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
             raise ValueError(
                 "`loss` is traced by JAX, so write it with jax.numpy, and `jnp.where` for `if`"
@@ -51,7 +52,7 @@ def as_loss(loss: str | LossFunction | Loss) -> Loss:
     if isinstance(loss, Loss):
         return loss
     if callable(loss):
-        return Loss("custom", loss)
+        return Loss("custom", with_traced_leaves(loss))
     if loss not in _NAMES:
         raise unknown_name("loss", loss, _NAMES, ", or pass a function of (outputs, targets)")
     return Loss(loss)

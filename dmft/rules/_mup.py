@@ -10,10 +10,10 @@ import optax
 from jaxtyping import PyTree
 
 from ..problem._arrays import Scalar, divide
+from ..problem._closures import transformations, with_open_closures
 from ..problem._protocol import StepInfo
 from ..problem._units import Arrays, UnitCoordinates
 from ._base import UpdateRule
-from ._closures import transformations, with_open_closures
 from ._entrywise import Interpreter, Value, reads
 from ._optax import naming_the_optimizer, optax_init, optax_update
 

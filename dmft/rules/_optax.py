@@ -11,9 +11,9 @@ import optax
 from jaxtyping import PyTree
 
 from ..problem._arrays import Scalar, divide
+from ..problem._closures import transformations, with_closed_closures, with_open_closures
 from ..problem._protocol import StepInfo
 from ._base import UpdateRule
-from ._closures import transformations, with_closed_closures, with_open_closures
 
 _GIVEN = "`value`, `grad` and `value_fn`"
 

@@ -244,3 +244,29 @@ def test_an_integer_seed_that_jit_has_traced_gives_the_same_draws():
 
     np.testing.assert_allclose(jax.jit(outputs)(3), outputs(3), atol=1e-6)
     assert not np.allclose(outputs(3), outputs(4), atol=1e-4)
+
+
+def weighted(f, y, weight):
+    return weight * (f - y) ** 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda weight: lambda f, y: weighted(f, y, weight),
+        lambda weight: functools.partial(weighted, weight=weight),
+    ],
+    ids=["closure", "partial"],
+)
+def test_a_loss_may_hold_a_traced_setting(holding):
+    """A weight on the loss acts as the learning rate does."""
+    rates = jnp.full(12, 0.4)
+
+    def output(weight, rates):
+        training = dmft.GradientDescent(learning_rate=rates, steps=6, loss=holding(weight))
+        return dmft.solve(dmft.MLP(), TASKS, training, SMALL, record=ENDS).outputs[-1, 0, 0]
+
+    expected = (output(0.5, 1.08 * rates) - output(0.5, 0.92 * rates)) / 0.08
+    assert abs(expected) > 0.01
+    assert jax.jit(jax.jacfwd(output))(0.5, rates) == approx(expected, rel=0.05)

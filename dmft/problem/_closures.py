@@ -1,7 +1,7 @@
-"""An optax optimiser as a pytree.
+"""A function as a pytree.
 
-optax keeps its settings in closures. As leaves, the arrays among them can be differentiated, and
-can change without compiling again.
+optax keeps its settings in closures, as a user's loss may. As leaves, the arrays among them can be
+differentiated, and can change without compiling again.
 """
 
 import abc
@@ -98,6 +98,16 @@ def with_open_closures(tree: PyTree, inside: tuple[object, ...] = ()) -> PyTree:
         return make(cells) if fit else leaf
 
     return jax.tree.map(opened, tree)
+
+
+def with_traced_leaves(function: Callable[..., Any]) -> PyTree:
+    """Lay `function` open if it holds a traced value, which a derivative rule would not see."""
+    opened = function
+    if type(function) is functools.partial:
+        opened = jax.tree_util.Partial(function.func, *function.args, **function.keywords)
+    opened = with_open_closures(opened)
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(opened))
+    return opened if is_traced else function
 
 
 def with_closed_closures(tree: PyTree) -> PyTree:
