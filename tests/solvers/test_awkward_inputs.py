@@ -14,11 +14,17 @@ from hypothesis import strategies as st
 
 import dmft
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 TASKS = random_tasks()
 properties = settings(max_examples=4, deadline=None, derandomize=True, database=None)
 seeds = st.integers(0, 1000)
 every = pytest.mark.parametrize("name", SOLVERS)
+FEW = dict(
+    Causal=dmft.Causal(samples=256, replicas=1),
+    FixedPoint=dmft.FixedPoint(samples=256, replicas=1),
+    FiniteWidth=dmft.FiniteWidth(width=128, replicas=1),
+    Exact=dmft.Exact(),
+)
 
 
 @every
@@ -100,16 +106,11 @@ def test_wide_one_dimensional_inputs_diverge_with_a_rate_that_works(name):
 
 @slow
 @pytest.mark.parametrize(
-    "solver",
-    [
-        dmft.Causal(samples=256, replicas=1),
-        dmft.FixedPoint(samples=256, replicas=1, max_iterations=10),
-        dmft.FiniteWidth(width=128, replicas=1),
-        dmft.Exact(),
-    ],
-    ids=SOLVERS,
+    "name", [pytest.param(n, marks=[exhaustive] * (n == "FixedPoint")) for n in SOLVERS]
 )
-def test_a_huge_weight_scale_at_depth_fails_with_a_rate_that_works(solver):
+def test_a_huge_weight_scale_at_depth_fails_with_a_rate_that_works(name):
+    solver = dmft.FixedPoint(samples=256, replicas=1, max_iterations=10)
+    solver = solver if name == "FixedPoint" else FEW[name]
     depth = 2 if isinstance(solver, dmft.FixedPoint) else 6  # its program grows as depth²
     network = dmft.MLP(depth=depth, weight_scale=16, richness=0 if solver._exact else 1)
 
@@ -150,9 +151,11 @@ def test_one_example_and_an_empty_phase(name):
 @slow
 @every
 def test_transformations_keep_the_value_and_singular_inputs_have_finite_gradients(name):
+    network, solver = dmft.MLP(richness=0 if name == "Exact" else 1), FEW[name]
+
     def loss(x):
         tasks = [dmft.Task(x, TASKS[0].y), dmft.Task(x, TASKS[1].y)]
-        return run_with(name, tasks).loss_matrix[-1, 0]
+        return dmft.solve(network, tasks, DESCENT, solver, record=ENDS).loss_matrix[-1, 0]
 
     x = TASKS[0].x
     inputs = jnp.stack([x.at[0].set(0), x.at[0].set(x[1]), 10**0.5 * jnp.eye(4, 10)])

@@ -85,7 +85,7 @@ class Unresponsive(dmft.SaddlePoint):
         return paths, *jax.tree.map(jnp.zeros_like, reactions)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_dropping_the_responses_fails():
     case, problem = reference("deep_tanh")
     solver = dmft.FixedPoint(samples=1024, replicas=4, equations=Unresponsive)
@@ -118,7 +118,9 @@ def test_two_time_kernels_and_responses_at_depth():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("depth", [1, pytest.param(2, marks=pytest.mark.optimized)])
+@pytest.mark.parametrize(
+    "depth", [1, pytest.param(2, marks=[pytest.mark.exhaustive, pytest.mark.optimized])]
+)
 def test_gradient_flow_meets_the_exact_solution(depth):
     problem = dmft.MLP(depth=depth, activation="linear"), random_tasks((2, 2))
     flow, record = dmft.GradientFlow(duration=(2, 1), rtol=3e-3), dmft.Record(times=(0.3, 2.5))

@@ -92,7 +92,7 @@ def case(name, *marks, **options):
         case("deep Causal", slow, solver=dmft.Causal(rank=40, **SMALL), depth=3, skip=True),
         case(
             "deep FixedPoint",
-            slow,
+            pytest.mark.exhaustive,
             solver=dmft.FixedPoint(
                 samples=256, replicas=1, residual_tolerance=1e-11, max_iterations=80
             ),
@@ -105,7 +105,6 @@ def case(name, *marks, **options):
         case("lazy relu flow", slow, solver=dmft.Exact(), richness=0, activation="relu", flow=True),
     ],
 )
-@pytest.mark.optimized  # so that the float32 draws round alike with and without `grad`
 def test_every_setting_matches_finite_differences(options):
     with jax.enable_x64():
         settings, function = every_setting(), lambda s: everything(s, **options)
