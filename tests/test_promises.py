@@ -47,7 +47,7 @@ def test_a_program_of_the_release_gives_its_numbers(tmp_path, monkeypatch):
     monkeypatch.setattr(dmft, "GradientDescent", functools.partial(dmft.GradientDescent, seed=0))
     shutil.copytree(RELEASE / "study", tmp_path / "study")
     (tmp_path / "study/points/00001.nc").unlink()
-    for name, found in runpy.run_path(RELEASE / "program.py")["run"](tmp_path).items():
+    for name, found in runpy.run_path(str(RELEASE / "program.py"))["run"](tmp_path).items():
         np.testing.assert_allclose(found, released(name), atol=2e-4, err_msg=name)
 
 
@@ -56,7 +56,7 @@ def test_a_program_of_the_release_gives_its_numbers(tmp_path, monkeypatch):
 def test_each_kind_of_checkpoint_of_version_2_predicts_and_goes_on_as_it_did(kind, tmp_path):
     folder = STORED / "checkpoints_v2"
     start = dmft.Solution.load(folder / f"{kind}.nc")
-    found = runpy.run_path(folder / "program.py")["numbers"](kind, start)
+    found = runpy.run_path(str(folder / "program.py"))["numbers"](kind, start)
     expected = json.loads((folder / "numbers.json").read_text())[kind]
     np.testing.assert_allclose(found, expected, atol=1e-4)
     with pytest.warns(UserWarning, match="needs your examples"):

@@ -127,7 +127,7 @@ def test_settings_inside_multisteps_are_leaves_and_need_no_new_compilation():
 
 @slow
 def test_each_optimiser_has_the_limit_of_real_networks():
-    training = under_mup(optax.chain(optax.clip_by_global_norm(0.5), MIXED), batch_size=2)
+    training = under_mup(optax.chain(optax.clip_by_global_norm(0.5), MIXED), batch_size=2, seed=0)
     limit, real = (
         dmft.solve(plain.NETWORK, plain.TASKS, training, solver, record=ENDS)
         for solver in (dmft.Causal(samples=256), dmft.FiniteWidth(width=256, replicas=32))
