@@ -31,15 +31,16 @@ def overview(
 
 
 def _course(axes: Axes, limit: Solution, finite: Solution, width: int) -> None:
-    low, high = limit.estimate(lambda s: s.loss).interval()
-    for task, color in zip(range(limit.loss.shape[1]), COLORS, strict=False):
-        axes.fill_between(limit.steps, low[:, task], high[:, task], color=color, alpha=0.3, lw=0)
-        axes.plot(limit.steps, limit.loss[:, task], color=color, lw=2, label=f"task {task}")
-        axes.plot(finite.steps[::3], finite.loss[::3, task], "o", color=color, mfc="white", ms=5)
+    low, high = np.asarray(limit.estimate(lambda s: s.loss).interval())
+    steps, loss, real = map(np.asarray, (limit.steps, limit.loss, finite.loss))
+    for task, color in zip(range(loss.shape[1]), COLORS, strict=False):
+        axes.fill_between(steps, low[:, task], high[:, task], color=color, alpha=0.3, lw=0)
+        axes.plot(steps, loss[:, task], color=color, lw=2, label=f"task {task}")
+        axes.plot(steps[::3], real[::3, task], "o", color=color, mfc="white", ms=5)
     axes.plot([], [], color="0.3", lw=2, label="infinite width")
     axes.plot([], [], "o", color="0.3", mfc="white", ms=5, label=f"width {width:,}")
     for end in limit.phase_ends[:-1]:
-        axes.axvline(int(limit.steps[end]), color="0.7", lw=1, ls=":")
+        axes.axvline(steps[end], color="0.7", lw=1, ls=":")
     axes.set(xlabel="step", ylabel="training loss", ylim=(0, None))
     axes.legend(loc="upper right", fontsize=10)
 
