@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 INSTALLED := .venv/.installed
+REFERENCES := tests/solvers/test_reference.py
 
 .PHONY: demo test test-slow test-torch test-exhaustive lint docs notebooks benchmark
 
@@ -12,8 +13,8 @@ test: $(INSTALLED)-test
 	$(PYTEST) -m "not slow and not exhaustive and not torch"
 
 test-slow: $(INSTALLED)-test
-	$(PYTEST) -m "slow and not exhaustive and not torch"
-	$(PYTEST) -m "not slow and not exhaustive" --default-compiler tests/solvers/test_reference.py
+	$(PYTEST) -m "slow and not exhaustive and not torch" --ignore $(REFERENCES)
+	$(PYTEST) -m "not exhaustive" --default-compiler $(REFERENCES)
 
 test-torch: $(INSTALLED)-test $(INSTALLED)-torch
 	$(PYTEST) -m torch

@@ -134,4 +134,7 @@ def test_a_header_that_promises_terabytes_is_refused(tmp_path):
 @pytest.mark.optimized  # as the stored file's writer was, so that both round alike
 def test_a_saved_file_opens_in_plain_xarray(tmp_path):
     results(tmp_path / "a.nc")
-    assert xarray.load_dataset(tmp_path / "a.nc").equals(xarray.load_dataset(STORED))
+    saved, stored = xarray.load_dataset(tmp_path / "a.nc"), xarray.load_dataset(STORED)
+    bars = [name for name in stored if name.endswith("_stderr")]  # computed again on saving
+    xarray.testing.assert_equal(saved.drop_vars(bars), stored.drop_vars(bars))
+    xarray.testing.assert_allclose(saved[bars], stored[bars], rtol=1e-6, atol=1e-10)

@@ -148,6 +148,7 @@ def test_the_code_on_a_page_learns_and_prints_numbers(page, tmp_path, monkeypatc
     run_page(page)
 
 
+@pytest.mark.slow
 def test_the_readmes_example_prints_what_plain_wide_networks_forget(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names, printed = run_page(ROOT / "README.md")

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from scipy.stats import qmc
 
 from dmft.solvers._sampling import SOBOL_DIMENSIONS, direction_numbers
@@ -18,6 +19,7 @@ print(sorted(heavy & set(sys.modules)), "theories" in dir(dmft))
 """
 
 
+@pytest.mark.slow
 def test_a_first_solve_loads_no_library_that_it_does_not_use():
     printed = subprocess.check_output([sys.executable, "-c", FIRST_SOLVE], text=True)
     assert printed.splitlines() == ["[]", "[] True"]

@@ -24,6 +24,7 @@ def assert_near(estimate, expected):
     assert abs(estimate.value - expected) < 4 * estimate.stderr < 0.15 * expected
 
 
+@pytest.mark.slow
 def test_points_segments_and_discs():
     points = manifold_capacity(balls(30, 1, 0)[:, :1], center=False)
     assert_near(points.capacity, 2)
@@ -83,6 +84,7 @@ def test_the_two_solvers_equal_plain_ones():
     assert verdicts == {True, False}
 
 
+@pytest.mark.slow
 def test_a_kernel_stands_in_for_its_points():
     points = balls(12, 1, 0.7, features=30)
     rows, order = points.reshape(24, -1), np.random.default_rng(0).permutation(24)

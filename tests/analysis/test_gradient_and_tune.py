@@ -30,6 +30,7 @@ def one_step(rate):
     return dmft.MLP(activation="linear", richness=0), task, training
 
 
+@pytest.mark.slow
 def test_the_error_bar_covers_the_reference_derivative():
     case, (_, tasks, training) = reference("relu_gradient")
     found = dmft.gradient(
@@ -51,6 +52,7 @@ def test_the_check_passes_inside_and_at_the_edge_of_a_range(rho):
     assert found.stderr == 0
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_gets_a_warning():
     def half_hidden(rate):
         return one_step((rate + jax.lax.stop_gradient(rate)) / 2)
@@ -79,6 +81,7 @@ def test_neither_noise_nor_curvature_lets_a_biased_gradient_pass(bias, noise, pa
     assert float(found) == approx(bias, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_one_number_that_makes_a_long_schedule_takes_one_difference(monkeypatch):
     """Entry by entry, it would be refused."""
     monkeypatch.setattr("dmft.solvers._derivatives._MOST_WORK", 0)
@@ -95,6 +98,7 @@ def test_a_gradient_that_is_not_finite_is_an_error():
         dmft.gradient(lambda s: jnp.sqrt(0 * s.loss.sum()), one_step, 1.0, solver=dmft.Exact())
 
 
+@pytest.mark.slow
 def test_tuning_finds_the_closed_forms_worst_similarity():
     tuned = dmft.tune(lambda s: -forgetting(s).value, similar, 0.2, bounds=(0, 1), **QUIET)
     grid = np.linspace(0, 1, 1001)
@@ -104,6 +108,7 @@ def test_tuning_finds_the_closed_forms_worst_similarity():
     assert tuned.history[0] == approx(float(tuned.initial_score))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bounds", "best"),
     [("positive", 2), (None, 2), ({"rate": (None, 1.5)}, 1.5), ({"rate": (0.5, 1.25)}, 1.25)],
@@ -181,6 +186,7 @@ def test_bad_arguments_are_named(options, message):
         dmft.tune(**defaults | options, **QUIET)
 
 
+@pytest.mark.slow
 def test_tuning_that_stops_short_says_so():
     def problem(rate):
         training = dmft.GradientDescent(learning_rate=rate, steps=3)

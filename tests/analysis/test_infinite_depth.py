@@ -32,6 +32,7 @@ def test_a_polynomial_in_the_inverse_size_is_extrapolated_exactly():
         assert extrapolated(list(sizes), values) == pytest.approx(terms[-1])
 
 
+@pytest.mark.slow
 def test_a_lazy_linear_network_reaches_its_closed_form():
     """Its NTK tends to 3e Kˣ: e each from the first layer, all the blocks, and the readout."""
     x, y = (np.concatenate([getattr(task, name) for task in TASKS]) for name in "xy")
@@ -61,6 +62,7 @@ def test_a_rich_linear_network_gives_what_deep_real_networks_do():
     assert rms(noisy.value, final(deep)) < 3 * rms(noisy.stderr) < 0.3 * rms(final(deep))
 
 
+@pytest.mark.slow
 def test_a_metric_is_a_quantity_and_what_has_no_limit_is_refused():
     lazy = dict(activation="relu", richness=0)
     first, second, third = (solve(depth, **lazy) for depth in (4, 8, 16))

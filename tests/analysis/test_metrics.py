@@ -24,6 +24,7 @@ def test_worked_examples(metric, on_accuracy, on_loss):
     assert float(metric(LOSS)) == approx(on_loss)
 
 
+@pytest.mark.slow
 def test_scores_of_a_solution_on_held_out_digits():
     digits = dmft.data.load("digits", normalize=True)
     tasks = dmft.data.split(digits, classes=[[0, 1], [2, 3]], per_class=5, test_per_class=20)
@@ -54,6 +55,7 @@ def test_forgetting_of_one_task_is_undefined():
         forgetting([[0.5]])
 
 
+@pytest.mark.slow
 def test_feature_evolution_is_one_less_the_cka_of_the_features():
     record = dmft.Record(per_phase=2, kernels=True, samples=256)
     solver = dmft.Causal(samples=256, replicas=2)

@@ -60,6 +60,7 @@ def test_dead_units_and_the_effective_rank(whole):
     np.testing.assert_allclose(whole.effective_rank, ranks.mean(0), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_probe_records_a_part_of_the_whole(whole, tmp_path):
     solved(per_phase=1, probe=2, kernels=True, plasticity=True).save(tmp_path / "probe.nc")
     probed = dmft.Solution.load(tmp_path / "probe.nc")
@@ -82,6 +83,7 @@ def test_the_current_task_is_the_diagonal_of_the_whole(whole, tmp_path):
         average(current)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:.*constant solution")
 def test_a_deep_populations_effective_rank_is_that_of_its_kernel():
     """Its SVD once pulled the FFT before it into a layout that XLA cannot run."""

@@ -82,6 +82,7 @@ def assert_is_of_scale(results, scale):
     np.testing.assert_allclose(results["loss"][:, 0], [first] * 3, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_of_two_studies_at_once_one_gets_the_folder_and_its_own_numbers(monkeypatch):
     def slow(*arguments):
         time.sleep(1)  # the other finds the folder free meanwhile, unless it is locked
@@ -96,6 +97,7 @@ def test_of_two_studies_at_once_one_gets_the_folder_and_its_own_numbers(monkeypa
     assert_is_of_scale(dmft.studies.load("out"), winner)
 
 
+@pytest.mark.slow
 def test_runs_of_one_study_share_the_work_and_each_gets_all_of_it(solves):
     settings = study()
     for found in at_once(*[lambda: run(settings)] * 3):
@@ -103,6 +105,7 @@ def test_runs_of_one_study_share_the_work_and_each_gets_all_of_it(solves):
     assert sorted(solves) == RATES
 
 
+@pytest.mark.slow
 def test_a_run_waits_for_another_process_and_takes_over_when_that_is_killed(solves):
     run(study(), shard=(2, 3))
     hold = (
@@ -138,6 +141,7 @@ def test_a_run_stops_if_its_folder_is_given_to_another_study(monkeypatch):
     assert_is_of_scale(dmft.studies.load("out"), 2)
 
 
+@pytest.mark.slow
 def test_points_of_two_versions_are_never_mixed_and_none_is_lost(solves):
     run(study(), shard=(0, 2))
     owner = _folder.Folder("out").owner()
@@ -253,6 +257,7 @@ def test_an_atomic_write_keeps_links_and_permissions_and_names_the_users_path():
     assert len(os.listdir()) == 4
 
 
+@pytest.mark.slow
 def test_warnings_are_stored_with_their_points_and_said_once(monkeypatch, capsys):
     def read(*arguments):
         warnings.warn("A column <is> odd.", stacklevel=1)

@@ -39,6 +39,7 @@ def study(**tables):
     return found | {name: found.get(name, {}) | table for name, table in tables.items()}
 
 
+@pytest.mark.slow
 def test_each_case_is_the_solve_that_it_describes(tmp_path):
     ewc = {"method": dict(name="ewc", strength=50, online=True), "b1": 0.5}
     cases = dict(mild=ewc, strong=ewc | {"method": ewc["method"] | dict(strength=5000)})

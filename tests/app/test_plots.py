@@ -34,6 +34,7 @@ def drawn(figure):
     return figure
 
 
+@pytest.mark.slow
 def test_a_hundred_tasks_leave_room_for_the_picture():
     for draw in (plots.loss_curves, plots.accuracy_matrix):
         figure = drawn(draw(solved(100)))
@@ -60,6 +61,7 @@ def test_the_accuracy_matrix_says_what_it_scores(on, said):
         plots.accuracy_matrix(solved(3), on="validation")
 
 
+@pytest.mark.slow
 def test_only_a_kernel_with_both_signs_has_diverging_colours():
     positive = drawn(plots.kernels(solved(3))).axes[0].images[0]
     assert (positive.cmap.name, positive.norm.vmin) == ("viridis", 0)

@@ -89,6 +89,7 @@ def test_show_keeps_names_as_text(done, capsys):
     assert float(rows[4]["average_loss"]) == results["average_loss"][1, 1]
 
 
+@pytest.mark.slow
 def test_plot_draws_the_sweep(done):
     main(["plot", str(done[0]), "--format", "svg"])
     drawn = {path.stem for path in (done[0] / "figures").iterdir()}
@@ -105,6 +106,7 @@ def test_a_changed_study_is_refused_and_the_results_are_kept(done):
     xarray.testing.assert_identical(dmft.studies.load(folder), results)
 
 
+@pytest.mark.slow
 def test_a_full_disk_a_damaged_point_and_shards_all_end_with_the_same_numbers(
     done, tmp_path, monkeypatch
 ):
@@ -182,6 +184,7 @@ def test_the_documented_slurm_script_runs_its_share(tmp_path):
     assert np.flatnonzero(status == "success").tolist() == [3, 19]
 
 
+@pytest.mark.slow
 def test_a_users_table_with_awkward_names(tmp_path, capsys):
     table = "who,a,b,y\n=1+1,1,0,x\n=1+1,0,1,z\n$a^$,1,1,z\n$a^$,1,-1,x\n"
     (tmp_path / "=t.csv").write_text(table)
@@ -249,6 +252,7 @@ SMALL = dict(
 )
 
 
+@pytest.mark.slow
 def test_a_damaged_point_is_to_run_and_hides_no_other(tmp_path, capsys):
     (tmp_path / "s.toml").write_text(TEXT.replace("points = 30", "points = 2"))
     arguments = ["run", str(tmp_path / "s.toml"), "--out", str(tmp_path / "out")]

@@ -31,6 +31,7 @@ def test_a_basis_is_extended_only_when_one_of_the_batch_needs_it(layers, monkeyp
         assert len(calls) == count
 
 
+@pytest.mark.slow
 def test_a_window_is_solved_inside_a_branch(monkeypatch):
     def marked(*given):
         with jax.named_scope("window"):

@@ -85,6 +85,7 @@ def test_a_spelling_is_known_under_jit_and_in_float64():
         assert dmft.MLP(activation=lambda h: jnp.tanh(h + 1e-9)).activation.name == "custom"
 
 
+@pytest.mark.slow
 def test_a_network_with_flaxs_gelu_keeps_its_checkpoint(tmp_path):
     network, task = dmft.MLP(activation=jax.nn.gelu), dmft.Task(np.eye(3), np.ones(3))
     training = dmft.GradientDescent(learning_rate=0.5, steps=2)

@@ -140,7 +140,8 @@ def test_two_rates_to_the_same_time_overlay(name):
     assert rms(coarse.outputs, fine.outputs) < 0.02 * rms(fine.outputs)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[slow] * (n != "Causal")) for n in SOLVERS])
+@slow
+@pytest.mark.parametrize("name", SOLVERS)
 def test_one_example_and_an_empty_phase(name):
     training = dmft.GradientDescent(learning_rate=0.5, steps=[0, 40])
     solution = run_with(name, random_tasks((1, 1)), training)
@@ -184,7 +185,8 @@ def test_larger_targets_act_as_a_larger_richness(name, scale):
     np.testing.assert_allclose(scaled.outputs / scale, run_with(name, TASKS).outputs, atol=2e-3)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[slow] * (n != "Causal")) for n in SOLVERS])
+@slow
+@pytest.mark.parametrize("name", SOLVERS)
 @properties
 @given(seed=seeds)
 def test_cutting_a_phase_and_adding_an_example_of_weight_zero_change_nothing(name, seed):

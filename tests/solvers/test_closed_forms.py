@@ -68,6 +68,7 @@ def test_a_linear_layer_follows_its_covariance(solver):
     np.testing.assert_allclose(solution.outputs[1:, :, 0], expected, atol=3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [SAMPLERS[0], dmft.Exact()], ids=["Causal", "Exact"])
 def test_whitened_linear_flow_obeys_its_scalar_equation(solver):
     task = dmft.data.similar(similarity=0, examples=4, target_norm=1.5)[0]

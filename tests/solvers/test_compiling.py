@@ -62,6 +62,7 @@ def test_only_the_training_gets_full_effort_and_its_kernels_are_few(compiled):
     assert 20 < kernels["train"] <= 85 and sum(kernels.values()) <= 320
 
 
+@pytest.mark.slow
 def test_the_stages_give_the_answer_of_one_program():
     def solved(key):
         found = dmft.solve(dmft.MLP(), TASKS, TRAINING, SOLVER, record=ENDS, key=key)

@@ -39,15 +39,13 @@ def test_on_one_pixel_the_kernels_are_an_mlps(activation):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         dict(activation="relu", batch_norm=False, pooling="average"),
         dict(activation="erf", layer_norm=True, pooling="none", stride=2, flatten=True),
-        pytest.param(
-            dict(activation="relu", layer_norm=True, pooling="average", kernel_size=5),
-            marks=pytest.mark.slow,
-        ),
+        dict(activation="relu", layer_norm=True, pooling="average", kernel_size=5),
     ],
 )
 def test_the_kernels_are_those_of_wide_networks(options):
@@ -89,7 +87,8 @@ def test_on_one_pixel_the_limit_meets_the_references(name):
     assert reference_error(case, solution) < case["tolerance_rms"]
 
 
-@pytest.mark.parametrize("depth", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [1, 2])
 def test_at_richness_0_sampled_channels_agree_with_exact(depth, tmp_path):
     network = dmft.CNN(depth=depth, richness=0, layer_norm=True, pooling="average", flatten=True)
     tasks, record = images((4, 5, 2)), dmft.Record(per_phase=1, kernels=True, per_output=True)
@@ -167,6 +166,7 @@ def test_an_optimiser_without_a_limit_is_refused():
         dmft.solve(dmft.CNN(depth=1), images((2, 2)), training)
 
 
+@pytest.mark.slow
 def test_a_study_takes_the_options_and_few_channels(tmp_path):
     study = dict(
         data=dict(name="digits", sequence="permuted", per_class=1, test_per_class=1),

@@ -16,13 +16,12 @@ from dmft.problem._convolutions import Convolution
 WIDTH = 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "network",
     [
         dmft.ResNet(depth=3, activation="tanh", richness=0.5, scale_branches=True),
-        pytest.param(
-            dmft.CNN(depth=2, activation="tanh", batch_norm=False), marks=pytest.mark.slow
-        ),
+        dmft.CNN(depth=2, activation="tanh", batch_norm=False),
         dmft.CNN(
             depth=2,
             activation="tanh",

@@ -75,6 +75,7 @@ def test_crossings_meet_real_networks_at_low_richness_where_smoothing_does_not()
     assert jax.grad(found)(rates, dmft.Smoothing(), dmft.Causal()) @ late != approx(truth, rel=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("derivative", "step"), [(None, 0.4), (dmft.Differences(step=0.3), 0.3)])
 def test_entries_are_differenced_without_a_warning(derivative, step):
     rates = jnp.linspace(0.3, 0.6, 12)
@@ -136,6 +137,7 @@ def test_crossings_do_not_smooth_the_inputs_unasked():
         jax.eval_shape(jax.jacrev(of_inputs), jnp.ones((10, 8)))
 
 
+@pytest.mark.slow
 def test_a_choice_a_smooth_network_and_a_plain_solve_do_not_warn():
     with warnings.catch_warnings(action="error"):
         assert traced_gradient(40, derivative=dmft.Crossings()).shape == (40,)
@@ -168,6 +170,7 @@ def test_a_gradient_that_cannot_fit_is_refused_although_its_solve_fits(monkeypat
     assert traced_gradient(60000, derivative=dmft.Differences()).shape == (60000,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reverse_only", "buffers"), [(False, 2.3e9), (True, 2.8e9)])
 def test_a_flows_gradient_is_refused_near_the_size_of_its_buffers(
     monkeypatch, reverse_only, buffers
@@ -237,6 +240,7 @@ def test_crossings_stay_bounded_where_similar_examples_cross_together():
     assert found.mean() == approx(measured.mean(), abs=float(STATED * measured.mean() + 2 * stderr))
 
 
+@pytest.mark.slow
 def test_an_integer_seed_that_jit_has_traced_gives_the_same_draws():
     def outputs(seed):
         training = dmft.GradientDescent(learning_rate=0.5, steps=6)

@@ -43,13 +43,14 @@ def test_explicit_axes_are_refused():
         dmft.solve(network, tasks, DESCENT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     ("solver", "depth"),
     [
         (dmft.Causal(samples=256, replicas=2), 2),
         (dmft.FixedPoint(samples=256, replicas=2), 1),
-        pytest.param(dmft.FixedPoint(samples=256, replicas=2), 2, marks=pytest.mark.slow),
+        (dmft.FixedPoint(samples=256, replicas=2), 2),
     ],
 )
 def test_a_solve_and_its_gradient_lower_for_accelerators(solver, depth, platform, monkeypatch):
@@ -88,6 +89,7 @@ def test_the_faults_of_a_lowered_program_are_found():
     assert faults(text) == {"callback", "float64", "rounded"}
 
 
+@pytest.mark.slow
 def test_replicas_side_by_side_as_on_an_accelerator_meet_a_reference(monkeypatch):
     monkeypatch.setattr("dmft.solvers._sharding.on_cpu", lambda: False)
     case, problem = reference("one_layer_relu")

@@ -79,6 +79,7 @@ def test_forward_mode_takes_one_difference_and_reverse_mode_one_for_each_entry()
     assert solves_in(lambda: jax.grad(total)(ORDINARY)) == 1 + 2 * 6
 
 
+@pytest.mark.slow
 def test_transformations_compose():
     points, slope = jnp.stack([ORDINARY, 0.8 * ORDINARY]), -np.exp(-ORDINARY)
     for found in (

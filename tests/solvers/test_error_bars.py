@@ -87,6 +87,7 @@ def test_on_many_examples_the_networks_own_scatter_is_their_accuracys_error_bar(
     assert abs(stated - own) < 1 / 4000
 
 
+@pytest.mark.slow
 def test_a_limit_pools_outputs_and_real_networks_pool_losses():
     tasks = random_tasks()
 

@@ -23,6 +23,7 @@ def test_the_same_draws_give_causals_answer_to_the_tolerance():
     assert residuals[:, -1].max() <= 1e-5
 
 
+@pytest.mark.slow
 def test_windows_shrink_where_a_long_one_fails():
     problem = dmft.MLP(richness=4), random_tasks(), LONG
     rigid = dmft.FixedPoint(window=60, adapt=False, max_iterations=8, **SMALL)

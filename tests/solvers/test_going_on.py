@@ -52,6 +52,7 @@ def test_two_solves_that_keep_the_optimizers_state_equal_one(depth, solver, term
     assert rms(afresh.outputs[-1], one.outputs[-1]) > 0.03
 
 
+@slow
 @pytest.mark.parametrize("seed", [None, 3])
 def test_a_phase_cut_in_two_goes_on_through_its_minibatches(seed):
     network, task = dmft.MLP(activation="tanh"), random_tasks((7,))
@@ -63,6 +64,7 @@ def test_a_phase_cut_in_two_goes_on_through_its_minibatches(seed):
     np.testing.assert_allclose(found[:, -1], expected[:, -1], atol=1e-5)
 
 
+@slow
 def test_metrics_and_a_buffer_reach_back_through_several_solves_and_files(tmp_path):
     """Task 0 is trained again, and must not enter the buffer a second time."""
     network, tasks = dmft.MLP(activation="tanh"), random_tasks((5, 4, 6))
@@ -84,6 +86,7 @@ def test_metrics_and_a_buffer_reach_back_through_several_solves_and_files(tmp_pa
         dmft.solve(network, tasks[1], dmft.GradientDescent(**terms), start=last)
 
 
+@slow
 def test_forgetting_after_fine_tuning_is_measured_from_the_start():
     network, tasks = dmft.MLP(activation="tanh"), random_tasks()
     training = dmft.GradientDescent(learning_rate=0.1, steps=2)
@@ -101,6 +104,7 @@ def test_forgetting_after_fine_tuning_is_measured_from_the_start():
             dmft.solve(network, tasks, dataclasses.replace(tuning, method=method), start=start)
 
 
+@slow
 def test_columns_and_classes_are_matched_by_name(tmp_path):
     rng = np.random.default_rng(0)
     table = pandas.DataFrame(rng.normal(size=(6, 3)), columns=["a", "b", "c"])
@@ -180,19 +184,15 @@ def holds_any(path, examples):
 SMALL = dmft.Causal(samples=32, replicas=2)
 
 
+@slow
 @pytest.mark.parametrize(
     ("network", "solver", "terms"),
     [
         (dmft.MLP(), SMALL, dict(momentum=0.5)),
         (dmft.CNN(depth=1, batch_norm=True), FINITE, dict(batch_size=2, optimizer=optax.adam(0.1))),
-        pytest.param(dmft.MLP(depth=2), dmft.Causal(samples=1024, replicas=2), {}, marks=slow),
-        pytest.param(dmft.MLP(), SMALL, dict(method=dmft.methods.AGEM(2)), marks=slow),
-        pytest.param(
-            dmft.MLP(depth=2, activation="tanh"),
-            dmft.FixedPoint(samples=256, replicas=2),
-            {},
-            marks=slow,
-        ),
+        (dmft.MLP(depth=2), dmft.Causal(samples=1024, replicas=2), {}),
+        (dmft.MLP(), SMALL, dict(method=dmft.methods.AGEM(2))),
+        (dmft.MLP(depth=2, activation="tanh"), dmft.FixedPoint(samples=256, replicas=2), {}),
     ],
 )
 def test_a_file_holds_no_examples_and_its_checkpoint_is_the_same(network, solver, terms, tmp_path):
@@ -219,6 +219,7 @@ def test_a_file_holds_no_examples_and_its_checkpoint_is_the_same(network, solver
     assert len(checkpoint_of(again, "").history.trained) == 2
 
 
+@slow
 def test_a_checkpoint_asks_for_the_users_code_again(tmp_path):
     training, (task,) = dmft.GradientDescent(learning_rate=0.1, steps=1), random_tasks((4,))
     network = dmft.MLP(activation=jnp.sin)
@@ -231,6 +232,7 @@ def test_a_checkpoint_asks_for_the_users_code_again(tmp_path):
             dmft.predict(loaded, task.x, network=other)
 
 
+@slow
 def test_format_version_2_predicts_what_it_did():
     """The files are `stored_checkpoints()` as first written. They must never be written again."""
     x = np.concatenate([task.x for task in random_tasks((2, 2), 3)])
@@ -256,6 +258,7 @@ def solved_twice(start=None):
     return start
 
 
+@slow
 def test_format_version_3_opens_and_goes_on():
     stored = dmft.Solution.load(STORED / "solution_v3.nc")
     rise = stored.loss[-1, 0] - stored.loss[0, 0]

@@ -83,7 +83,7 @@ def case(name, *marks, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        case("Causal", solver=CAUSAL),
+        case("Causal", slow, solver=CAUSAL),
         case("FixedPoint", slow, solver=dmft.FixedPoint(residual_tolerance=1e-13, **SMALL)),
         case("FiniteWidth", slow, solver=dmft.FiniteWidth(width=32, replicas=2), depth=2),
         case("lazy", solver=dmft.Exact(), richness=0),
@@ -150,6 +150,7 @@ def test_forward_mode_and_second_derivatives(solver, depth, flow):
         assert second == approx((above + below - 2 * middle) / 1e-6, rel=1e-3)
 
 
+@slow
 def test_singular_and_whitened_inputs_and_richness_zero():
     with jax.enable_x64():
         white = jnp.eye(8).reshape(2, 4, 8) * 8**0.5
@@ -170,7 +171,8 @@ def test_singular_and_whitened_inputs_and_richness_zero():
             assert dot(gradient, direction) == approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("solver", [dmft.Exact(), pytest.param(CAUSAL, marks=slow)])
+@slow
+@pytest.mark.parametrize("solver", [dmft.Exact(), CAUSAL])
 def test_the_gradient_in_similarity_equals_the_closed_forms(solver):
     def simulated(similarity):
         tasks, network = dmft.data.similar(similarity=similarity), dmft.MLP(activation="linear")

@@ -43,10 +43,9 @@ def plain_network(task, rule, width=200_000):
     return outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("equations", RULES)
-@pytest.mark.parametrize(
-    "solver", [dmft.Causal, pytest.param(dmft.FixedPoint, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("solver", [dmft.Causal, dmft.FixedPoint])
 @pytest.mark.parametrize("inputs", [16, 3])
 def test_a_velocity_sees_weights_whether_examples_or_inputs_are_fewer(equations, solver, inputs):
     (task,) = random_tasks((6,), inputs)
@@ -74,6 +73,7 @@ def test_real_networks_check_new_equations(depth):
     assert_agree(limit, dmft.solve(*problem, real, record=ENDS))
 
 
+@pytest.mark.slow
 def test_at_depth_a_velocity_sees_dense_matrices_whatever_the_rank():
     shapes = set()
 
@@ -108,6 +108,7 @@ def test_a_term_that_cannot_be_honoured_is_refused(solver, depth, terms, message
         dmft.solve(dmft.MLP(depth=depth), random_tasks(), training, solver)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", SAMPLERS)
 def test_a_signal_reaches_only_the_examples_in_training(solver):
     """This one ignores the weights. It is plain descent at a rate × the task's examples."""

@@ -99,13 +99,14 @@ def test_real_networks_follow_the_definition():
     np.testing.assert_allclose(found.outputs[-1], outputs(weights), atol=1e-4)
 
 
+@slow
 @pytest.mark.parametrize(
     ("depth", "solver"),
     [
         (1, dmft.Causal()),
-        pytest.param(1, dmft.FixedPoint(), marks=slow),
-        pytest.param(3, dmft.Causal(), marks=slow),
-        pytest.param(3, dmft.FixedPoint(replicas=8), marks=slow),
+        (1, dmft.FixedPoint()),
+        (3, dmft.Causal()),
+        (3, dmft.FixedPoint(replicas=8)),
     ],
 )
 def test_the_limit_follows_real_networks(depth, solver):
@@ -123,6 +124,7 @@ def test_an_epoch_sees_every_example_once():
     assert rms(batched.outputs, expected) < 0.01 * rms(expected)
 
 
+@slow
 def test_momentum_and_pull_at_richness_zero():
     training = dmft.GradientDescent(learning_rate=0.3, steps=15, momentum=0.8, pull=0.1)
     lazy, tasks = dmft.MLP(richness=0), random_tasks()

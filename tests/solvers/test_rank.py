@@ -37,6 +37,7 @@ def test_dense_populations_estimate_their_own_bias():
     assert rms(narrow.width_bias, bias) < 0.6 * rms(bias)
 
 
+@pytest.mark.slow
 def test_many_bases_grow_together_as_each_does_alone():
     rng = np.random.default_rng(0)
     bases = alone = (Basis.empty(12, 64),) * 5

@@ -28,6 +28,7 @@ def assert_all_agree(limit, finite):
         assert_agree(limit, finite, name)
 
 
+@slow
 @pytest.mark.parametrize("solver", [dmft.Causal, dmft.FixedPoint])
 @pytest.mark.parametrize("inputs", [10, 3], ids=["fields", "weights"])
 def test_one_layer(solver, inputs):
@@ -94,6 +95,7 @@ def test_a_kink_does_not_stall_gradient_flow(depth):
     assert max(s.stats["integrator_steps"].max() for s in (limit, finite)) < 300
 
 
+@slow
 def test_a_real_network_is_smooth_down_to_richness_zero():
     def outputs(richness):
         network = dmft.MLP(activation="tanh", richness=richness)
@@ -103,9 +105,10 @@ def test_a_real_network_is_smooth_down_to_richness_zero():
         np.testing.assert_allclose(outputs(richness), outputs(0), atol=2e-4)
 
 
+@slow
 @pytest.mark.parametrize(
     ("depth", "activation"),
-    [(1, "relu"), pytest.param(3, "tanh", marks=slow), pytest.param(3, "relu", marks=slow)],
+    [(1, "relu"), (3, "tanh"), (3, "relu")],
 )
 def test_the_gap_falls_as_the_root_of_the_width(depth, activation):
     network = dmft.MLP(depth=depth, activation=activation)

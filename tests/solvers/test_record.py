@@ -32,6 +32,7 @@ def test_a_time_on_a_task_boundary_is_one_finite_row():
     assert np.all(np.diff(solution.loss[:3, 0]) < 0)
 
 
+@pytest.mark.slow
 def test_kernels_and_samples():
     network = dmft.MLP(activation="tanh", bias_scale=0.5)
     record = dmft.Record(every=1, per_output=True, samples=1024)

@@ -26,8 +26,9 @@ def test_one_layer(name, solver):
     meets(name, solver(samples=4096, replicas=16))
 
 
+@slow
 @needs_mnist
-@pytest.mark.parametrize("solver", [dmft.Causal, pytest.param(dmft.FixedPoint, marks=slow)])
+@pytest.mark.parametrize("solver", [dmft.Causal, dmft.FixedPoint])
 def test_paper(solver):
     meets("paper_mnist", solver(samples=4096, replicas=16))
 
@@ -126,13 +127,14 @@ def test_lazy_kernels(name):
     np.testing.assert_allclose(kernels.ntk, case["ntk"], rtol=1e-5, atol=1e-5)
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "width", "replicas"),
     [
         ("one_layer_relu", 16384, 16),
         ("one_layer_cross_entropy", 16384, 16),
-        pytest.param("deep_tanh", 1024, 48, marks=slow),
-        pytest.param("deep_relu", 1024, 48, marks=slow),
+        ("deep_tanh", 1024, 48),
+        ("deep_relu", 1024, 48),
     ],
 )
 def test_real_networks(name, width, replicas):

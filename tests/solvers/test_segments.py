@@ -40,14 +40,15 @@ def segmented(monkeypatch):
     return turn_on
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:.*dense matrices")
 @pytest.mark.parametrize(
     ("solver", "depth", "training", "on_cpu"),
     [
         (SMALL, 1, DESCENT, True),
-        pytest.param(SMALL, 2, DESCENT, False, marks=slow),
-        pytest.param(dmft.FixedPoint(samples=64, replicas=2), 1, DESCENT, True, marks=slow),
-        pytest.param(dmft.FiniteWidth(width=8), 1, dmft.GradientFlow(duration=2), True, marks=slow),
+        (SMALL, 2, DESCENT, False),
+        (dmft.FixedPoint(samples=64, replicas=2), 1, DESCENT, True),
+        (dmft.FiniteWidth(width=8), 1, dmft.GradientFlow(duration=2), True),
     ],
 )
 def test_segments_give_the_one_programs_answer(
@@ -123,6 +124,7 @@ def test_ctrl_c_reaches_a_solve_of_hours(monkeypatch):
         signal.signal(signal.SIGINT, previous)
 
 
+@slow
 def test_a_study_resumes_a_long_point_in_the_middle(segmented, tmp_path, monkeypatch):
     study = dict(
         data=dict(sequence="similar", similarity=0.5),

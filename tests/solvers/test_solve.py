@@ -61,6 +61,7 @@ def test_a_key_fixes_the_draws():
     assert rms(run(key=1).outputs, run(key=0).outputs) > 1e-4
 
 
+@pytest.mark.slow
 def test_a_failure_is_a_status_or_raises_under_transformations():
     def loss(rate, throw=True):
         return run(training=dmft.GradientDescent(learning_rate=rate, steps=20), throw=throw)
@@ -86,6 +87,7 @@ def test_exact_refuses_feature_learning():
         run(solver=dmft.Exact())
 
 
+@pytest.mark.slow
 def test_a_flow_that_runs_out_of_steps_says_so():
     with pytest.raises(dmft.SolveError, match="Raise `max_steps`"):
         run(training=dmft.GradientFlow(duration=100, max_steps=3), solver=dmft.Exact(), richness=0)
@@ -116,6 +118,7 @@ def test_compiling_many_solves_does_not_exhaust_the_memory_mappings():
     subprocess.run([sys.executable, "-c", CROWDED, limit.read_text()], check=True)
 
 
+@pytest.mark.slow
 def test_programs_for_old_shapes_are_freed(monkeypatch):
     monkeypatch.setattr(
         _compiled, "_program", functools.lru_cache(2)(_compiled._program.__wrapped__)
@@ -154,6 +157,7 @@ def test_a_network_pickles_as_itself(activation):
     assert eqx.tree_equal(pickle.loads(pickle.dumps(network)), network)
 
 
+@pytest.mark.slow
 def test_a_whole_problem_and_its_checkpoint_pickle():
     problem = dmft.MLP(), TASKS, DESCENT, SOLVER
     keep = dmft.Record(per_phase=1, checkpoint=True)

@@ -8,9 +8,8 @@ from cases import DESCENT, ENDS, random_tasks, reference, reference_error, rms
 import dmft
 
 
-@pytest.mark.parametrize(
-    "kind", [dmft.Causal, pytest.param(dmft.FixedPoint, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [dmft.Causal, dmft.FixedPoint])
 def test_a_small_population_grows_until_it_meets_the_reference(kind):
     case, problem = reference("one_layer_relu")
     solution = dmft.solve(*problem, kind(samples=64, replicas=4, tolerance=0.005), record=ENDS)

@@ -52,6 +52,7 @@ def test_the_gradient_is_that_of_the_extrapolated_value():
     assert float(jax.grad(loss)(1.0)) == pytest.approx(float(difference), rel=0.01)
 
 
+@pytest.mark.slow
 def test_oscillating_training_has_no_limit_and_is_scored_as_single_networks():
     digits = dmft.data.load("digits", normalize=True)
     tasks = dmft.data.permuted(digits, num_tasks=2, per_class=3, test_per_class=1)
@@ -92,6 +93,7 @@ def test_a_population_too_small_to_trust_is_pointed_out():
         dmft.solve(dmft.MLP(), random_tasks(), DESCENT, dmft.Causal(samples=8), record=ENDS)
 
 
+@pytest.mark.slow
 def test_a_narrow_run_that_diverges_fails_the_extrapolation():
     def status(learning_rate, extrapolate):
         training = dmft.GradientDescent(learning_rate=learning_rate, steps=40)

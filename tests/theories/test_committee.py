@@ -45,6 +45,7 @@ def test_the_relu_averages_equal_samples_also_where_fields_coincide(fields):
     assert (abs(np.array(found) - samples.mean(1)) < 4 * samples.std(1) / 2**10).all()
 
 
+@slow
 def test_the_curve_equals_goldts():
     curve = committee.learning_curve(
         np.diag([0.1, 0.25, 0.4]), np.zeros((3, 3)), np.diag([1, 2, 3]), 1, [10.044, 49.562, 98.33]
@@ -142,6 +143,7 @@ def test_a_round_of_gossip_mixes_the_weights():
     np.testing.assert_allclose(found[1], new @ teacher.T, atol=1e-5)
 
 
+@slow
 def test_mistakes_are_named():
     eye, zero = np.eye(3), np.zeros((3, 3))
     with pytest.raises(ValueError, match="not a covariance"):

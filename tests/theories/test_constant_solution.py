@@ -31,7 +31,8 @@ def test_the_known_values_of_the_hierarchy():
     assert np.sum((Y - constant) ** 2) / 16 == 1.0625
 
 
-@pytest.mark.parametrize("deep", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.slow
+@pytest.mark.parametrize("deep", [True, False])
 def test_real_networks_follow_it_with_correlated_inputs(deep):
     problem = X + 0.3, Y, np.linspace(0, 40, 11), False
     exact, real = (
@@ -72,6 +73,7 @@ def test_the_ntk_is_that_of_autodiff():
     )
 
 
+@pytest.mark.slow
 def test_an_output_bias_takes_a_lazy_network_through_the_constant_solution():
     def distances(bias):
         network = dmft.MLP(activation="linear", richness=0, output_bias_scale=bias)

@@ -25,7 +25,8 @@ def test_the_similarity_model_equals_training(solver, rho, richness):
     assert loss[0, 1] == approx(similarity.transfer_loss(**model), abs=1e-4)
 
 
-@pytest.mark.parametrize("depth", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [1, 2])
 def test_the_expansion_errs_at_fourth_order(depth):
     with jax.enable_x64():
         tasks = random_tasks()

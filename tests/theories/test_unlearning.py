@@ -14,6 +14,7 @@ pytestmark = pytest.mark.optimized
 slow = pytest.mark.slow
 
 
+@slow
 def test_a_student_that_learns_and_one_that_unlearns():
     learns = unlearning.trajectory((1, 0.5), (1, 1), 1, [0, 1.6, 1.63, 1.66, 2, 100])
     np.testing.assert_allclose(learns.alignment[4:], [0.957395, 1], rtol=1e-4)
@@ -49,6 +50,7 @@ def test_the_predicted_and_the_fitted_exponent(student, teacher, exponent):
         assert path.scale[-1] == approx(predicted.prefactor * 1e8**exponent, rel=0.01)
 
 
+@slow
 def test_the_verdict_changes_at_the_known_scale():
     def verdict(teacher, scale):
         return bool(unlearning.unlearns((1, 0.5, 0.2), teacher, scale))

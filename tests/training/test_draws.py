@@ -60,6 +60,7 @@ def lazy_script(task, rng):
     return np.mean((outputs - y) ** 2) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solver", [dmft.Exact(replicas=256), dmft.Causal(samples=256, replicas=256)]
 )
@@ -73,6 +74,7 @@ def test_the_score_and_its_bar_are_those_of_a_script_over_seeds(solver):
     assert abs(found.value - script.mean()) < 3 * found.stderr
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_draws_and_exact_has_a_bar_without_one():
     network, tasks = dmft.MLP(richness=0), random_tasks()
     training = dmft.GradientDescent(learning_rate=0.5, steps=3, batch_size=1)
@@ -95,6 +97,7 @@ def uneven(**options):
     return dmft.solve(dmft.MLP(), UNEVEN, training, solver, record=record)
 
 
+@pytest.mark.slow
 def test_the_bar_of_a_probe_holds_the_whole_tasks_score():
     whole, probed = uneven(), uneven(probe=4)
     assert probed.outputs.shape[1] == 8
@@ -104,6 +107,7 @@ def test_the_bar_of_a_probe_holds_the_whole_tasks_score():
     np.testing.assert_allclose(probed.test_loss, whole.test_loss, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_current_task_is_scored_on_all_its_examples():
     whole, current = uneven(), uneven(current_task=True)
     for name in ("loss", "accuracy", "test_loss", "test_accuracy"):

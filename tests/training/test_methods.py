@@ -24,6 +24,7 @@ def using(method, **more):
     return dmft.GradientDescent(**dict(learning_rate=0.3, steps=plain.STEPS, method=method) | more)
 
 
+@slow
 def test_der_and_the_kernel_anchor_equal_a_plain_loop():
     def kernel(w, x):
         return plain.features(w, x) @ plain.features(w, x).T / plain.WIDTH
@@ -122,18 +123,14 @@ DISTILLED = using(LwF(3.0), loss="cross_entropy")
 AS_ONE, APART = [[], [(0, 1)], [(0, 1, 2, 3)]], [[], [(0, 1)], [(0, 1), (2, 3)]]
 
 
+@slow
 @pytest.mark.parametrize(
     ("groups", "heads", "softmaxes"),
     [
         (GROUPS, [None] * 3, AS_ONE),
         (GROUPS, GROUPS, APART),
-        pytest.param(GROUPS, [range(2), range(4), None], AS_ONE, marks=slow),
-        pytest.param(
-            [(0, 1), (1, 2), (3, 4)],
-            [(0, 1, 6), (2, 1), (3, 4)],
-            [[], [(0, 1)], [(0, 1), (1, 2)]],
-            marks=slow,
-        ),
+        (GROUPS, [range(2), range(4), None], AS_ONE),
+        ([(0, 1), (1, 2), (3, 4)], [(0, 1, 6), (2, 1), (3, 4)], [[], [(0, 1)], [(0, 1), (1, 2)]]),
     ],
     ids=["one head", "a head each", "a growing head", "heads that overlap"],
 )

@@ -135,6 +135,7 @@ def test_each_optimiser_has_the_limit_of_real_networks():
     assert_agree(limit, real)
 
 
+@slow
 def test_the_global_norm_is_the_one_that_the_tangent_kernel_is_made_of():
     """A tiny step along the clipped gradient lowers the loss by its rate × the gradient's norm."""
     network, (task,) = dmft.MLP(depth=2, richness=0, bias_scale=0.5), random_tasks((4,))

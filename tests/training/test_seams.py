@@ -47,9 +47,10 @@ class L1Pull(Method):
 L1 = using(method=L1Pull(jnp.array(0.08)))
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:.*dense matrices")
 @pytest.mark.parametrize("inputs", [12, 3], ids=["fewer examples", "fewer inputs"])
-@pytest.mark.parametrize("depth", [1, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("depth", [1, 2])
 def test_a_new_method_agrees_between_the_limit_and_real_networks(depth, inputs):
     problem = tanh(depth), random_tasks(inputs=inputs)
     limit = dmft.solve(*problem, L1, dmft.Causal(samples=512), record=ENDS)
@@ -71,6 +72,7 @@ class SignDescent(dmft.rules.UpdateRule):
         return jax.tree.map(lambda g: -jnp.sign(g), gradient), state
 
 
+@slow
 def test_a_rule_sees_unit_coordinates():
     """Against a network written here, whose hidden matrix moves by 1/√width for a unit step."""
     (task,), width, rate = random_tasks((4,)), 1000, 0.05
@@ -111,12 +113,13 @@ class Shrunk(Method):
         return jax.tree.map(lambda u: u / 3, update), state
 
 
+@slow
 @pytest.mark.parametrize(
     ("depth", "solver"),
     [
         (2, SMALL),
-        pytest.param(1, dmft.FixedPoint(samples=256, replicas=2), marks=slow),
-        pytest.param(2, dmft.FiniteWidth(width=32, replicas=2), marks=slow),
+        (1, dmft.FixedPoint(samples=256, replicas=2)),
+        (2, dmft.FiniteWidth(width=32, replicas=2)),
     ],
 )
 def test_the_hooks_on_the_batch_the_loss_and_the_update(depth, solver):
@@ -243,6 +246,7 @@ def test_a_new_layer_agrees_with_real_networks_down_to_richness_zero():
     assert rms(gated.outputs, dense.outputs) > 3 * error
 
 
+@slow
 def test_a_new_layer_that_repeats_the_residual_one_equals_it():
     class Again(dmft.layers.Layer):
         def forward(self, below, branch):
