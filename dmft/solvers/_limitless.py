@@ -19,6 +19,7 @@ from ..results._solution import Solution
 
 # Bounds on `relative_scatter`, from the cases in benchmarks/width.py.
 _CLOSE = 0.1  # under which a replica is close to the limit in any case
+_FAR = 0.25  # over which it saturates, so that it can fall with the samples by chance
 _USUAL, _CALM = 2.0, 3.0  # over √samples: what most calm training stays under, and what all does
 _FALLS = 2**0.5  # with four times the samples; halfway to the 2 of calm training
 _FEWEST_SAMPLES = 128  # in a quarter of fewer, even calm training scatters as far as it can
@@ -46,9 +47,11 @@ def is_limitless(
 
     It is NaN if that run diverged, which is one more sign of the edge of stability.
     """
+    is_unusual = scatter * samples**0.5 > _CALM
     if at_quarter is None or samples < _FEWEST_SAMPLES:
-        return (scatter > _CLOSE) & (scatter * samples**0.5 > _CALM)
-    return _is_doubtful(scatter, samples) & ~(at_quarter > _FALLS * scatter)
+        return is_unusual & (scatter > _CLOSE)
+    stays = _is_doubtful(scatter, samples) & ~(at_quarter > _FALLS * scatter)
+    return stays | (is_unusual & (scatter > _FAR))
 
 
 def _scatter(solution: Solution) -> np.ndarray | None:

@@ -8,6 +8,7 @@ import pytest
 from cases import DESCENT, ENDS, approx, random_tasks, reference, reference_error, rms
 
 import dmft
+from dmft.solvers._limitless import is_limitless
 
 LINEAR = dmft.MLP(depth=2, activation="linear")
 FAR = "replicas differ by"
@@ -74,6 +75,15 @@ def test_oscillating_training_has_no_limit_and_is_scored_as_single_networks():
         own = solution.estimate(lambda s: s.accuracy_matrix)
         for estimate in (own, dmft.analysis.learning(solution, "accuracy")):
             assert np.min(estimate.interval()) >= 0 and np.max(estimate.interval()) <= 1
+
+
+@pytest.mark.parametrize(
+    ("scatter", "samples", "at_quarter", "expected"),
+    [(0.4, 1024, 0.61, True), (0.19, 1024, 0.18, True), (0.13, 256, 0.27, False)],
+    ids=["wild, and falling by chance", "not falling", "calm and deep"],
+)
+def test_measured_scatters_are_told_apart(scatter, samples, at_quarter, expected):
+    assert is_limitless(np.float32(scatter), samples, np.float32(at_quarter)) == expected
 
 
 @pytest.mark.slow
