@@ -129,6 +129,7 @@ def _times(problem: Problem, course: Course) -> Float[Array, " time"]:
 
 
 def _first_failure(statuses: Status, problem: Problem) -> Status:
+    assert problem.is_valid is not None
     first = jax.tree.map(lambda x: x[jnp.argmin(statuses.ok)], statuses)
     return dataclasses.replace(
         first,

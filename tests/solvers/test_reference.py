@@ -20,7 +20,7 @@ def meets(name, solver):
     return solution
 
 
-@pytest.mark.parametrize("solver", SAMPLERS)
+@pytest.mark.parametrize("solver", [dmft.Causal, pytest.param(dmft.FixedPoint, marks=slow)])
 @pytest.mark.parametrize("name", names("one_layer"))
 def test_one_layer(name, solver):
     meets(name, solver(samples=4096, replicas=16))
@@ -46,7 +46,7 @@ def test_fixed_point_converges_on_the_papers_setting(richness):
     assert rms(iterated.outputs, causal.outputs) < allowed * rms(causal.outputs_stderr)
 
 
-@pytest.mark.parametrize("name", ["deep_tanh", "deep_relu"])
+@pytest.mark.parametrize("name", ["deep_tanh", pytest.param("deep_relu", marks=slow)])
 def test_deep_causal(name):
     solution = meets(name, dmft.Causal(samples=4096, replicas=16))
     assert solution.stats["rank"].max() < 100
@@ -102,7 +102,7 @@ def test_a_standard_network_at_its_own_width_and_in_the_limit():
     assert rms(own.outputs[1:], case["outputs_at_own_width"]) < case["tolerance_rms"]
 
 
-@pytest.mark.parametrize("name", [*names("lazy"), "deep_linear"])
+@pytest.mark.parametrize("name", [*names("lazy"), pytest.param("deep_linear", marks=slow)])
 def test_exact(name):
     assert not meets(name, dmft.Exact()).outputs_stderr.any()
 
