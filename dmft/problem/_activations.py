@@ -277,9 +277,11 @@ def _name_of(function: Elementwise) -> str | None:
     with jax.ensure_compile_time_eval():
         h = jnp.asarray(grid)
         found = np.array([function(h), _slope(function, h)], float)
-    rounding = 32 * np.finfo(grid.dtype).eps
+    # Slopes round more: in GELU's tail, fusing the operations moves them by 70 units.
+    rounding = np.array([[32], [256]]) * np.finfo(grid.dtype).eps
     for name in ACTIVATIONS:
-        if np.allclose(found, values_and_slopes(name, grid), rounding, rounding):
+        named = values_and_slopes(name, grid)
+        if np.all(np.abs(found - named) <= rounding * (1 + np.abs(named))):
             return name
     return None
 
