@@ -40,6 +40,12 @@ def _is_doubtful(
     return (scatter > _CLOSE) & (scatter * samples**0.5 > _USUAL) & (samples >= _FEWEST_SAMPLES)
 
 
+def _is_unusual(
+    scatter: Scalar | np.ndarray, samples: Array | int, above: float
+) -> Bool[Array, ""]:
+    return jnp.asarray((scatter > above) & (scatter * samples**0.5 > _CALM))
+
+
 def is_limitless(
     scatter: Scalar, samples: Array | int, at_quarter: Scalar | None
 ) -> Bool[Array, ""]:
@@ -47,11 +53,10 @@ def is_limitless(
 
     It is NaN if that run diverged, which is one more sign of the edge of stability.
     """
-    is_unusual = scatter * samples**0.5 > _CALM
     if at_quarter is None or samples < _FEWEST_SAMPLES:
-        return is_unusual & (scatter > _CLOSE)
+        return _is_unusual(scatter, samples, _CLOSE)
     stays = _is_doubtful(scatter, samples) & ~(at_quarter > _FALLS * scatter)
-    return stays | (is_unusual & (scatter > _FAR))
+    return stays | _is_unusual(scatter, samples, _FAR)
 
 
 def _scatter(solution: Solution) -> np.ndarray | None:
@@ -62,6 +67,8 @@ def tested(solution: Solution, samples: int, solve: Callable[[int], Solution]) -
     """Where the scatter raises a doubt, settle the status by a `solve` with fewer samples."""
     own = _scatter(solution)
     if own is None or not concrete_or_none(solution.status.ok) or not _is_doubtful(own[0], samples):
+        return solution
+    if _is_unusual(own[0], samples, _FAR):  # the status says so already, whatever fewer would show
         return solution
     limitless = is_limitless(own[0], samples, solve(samples // 4).stats["scatter"][0])
     status = dataclasses.replace(solution.status, code=code_if(limitless, Code.NO_LIMIT))
