@@ -280,8 +280,7 @@ def _name_of(function: Elementwise) -> str | None:
     # Slopes round more: in GELU's tail, fusing the operations moves them by 70 units.
     rounding = np.array([[32], [256]]) * np.finfo(grid.dtype).eps
     for name in ACTIVATIONS:
-        named = values_and_slopes(name, grid)
-        if np.all(np.abs(found - named) <= rounding * (1 + np.abs(named))):
+        if np.allclose(found, values_and_slopes(name, grid), rounding, rounding):
             return name
     return None
 

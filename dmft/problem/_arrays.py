@@ -59,9 +59,14 @@ def concrete_or_none(value: object) -> np.ndarray | None:
     return None
 
 
+def is_eager(tree: PyTree) -> bool:
+    """Whether no transformation traces any of its leaves."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def library_for(tree: PyTree) -> tuple[Any, PyTree]:
     """Return NumPy with the tree's arrays in it; or `jax.numpy` and the tree, if any is traced."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+    if not is_eager(tree):
         return jnp, tree
     return np, jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, tree)
 

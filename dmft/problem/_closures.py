@@ -14,6 +14,8 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from ._arrays import is_eager
+
 
 class _Template:
     """A function apart from its closure. optax's own read no global that could change."""
@@ -106,8 +108,7 @@ def with_traced_leaves(function: Callable[..., Any]) -> PyTree:
     if type(function) is functools.partial:
         opened = jax.tree_util.Partial(function.func, *function.args, **function.keywords)
     opened = with_open_closures(opened)
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(opened))
-    return opened if is_traced else function
+    return function if is_eager(opened) else opened
 
 
 def with_closed_closures(tree: PyTree) -> PyTree:

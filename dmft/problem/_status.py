@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from ._arrays import Scalar, concrete_or_none
+from ._arrays import Scalar, concrete_or_none, library_for
 
 Tree = TypeVar("Tree")
 
@@ -91,7 +91,7 @@ class Status(eqx.Module):
     @property
     def ok(self) -> Bool[Array, ""]:
         # On the host where it can be, since each small operation of JAX's is compiled.
-        code = self.code if isinstance(self.code, jax.core.Tracer) else np.asarray(self.code)
+        code = library_for(self.code)[1]
         return (code == int(Code.SUCCESS)) | (code == int(Code.NO_LIMIT))
 
     @property

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from ..problem._arrays import is_eager
+
 if TYPE_CHECKING:
     from ._solution import Solution
 
@@ -44,9 +46,7 @@ def _parts(solution: "Solution") -> tuple[list[str], Any]:
     sizes |= {} if solution._exact else {"replica": solution.num_replicas}
     heading = "Solution of " + ", ".join(_counted(count, noun) for noun, count in sizes.items())
     arrays = solution.steps, solution.loss, solution.status.code
-    if not all(isinstance(x, jax.Array | np.ndarray) for x in arrays) or any(
-        isinstance(x, jax.core.Tracer) for x in arrays
-    ):
+    if not all(isinstance(x, jax.Array | np.ndarray) for x in arrays) or not is_eager(arrays):
         return [f"{heading}, whose values are not known yet."], None
     if solution.loss.ndim != 2:
         return [f"{heading}, in a batch of shape {solution.loss.shape[:-2]}."], None

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from ..equations._convolutional import NOT_GAUSSIAN, is_gaussian
 from ..equations._saddle_point import NO_VELOCITY_ON_KERNELS, SaddlePoint
 from ..methods._base import Method
+from ..problem._arrays import is_eager
 from ..problem._networks import ConvNet, Network
 from ..problem._problem import Problem
 from ..problem._spaces import Space
@@ -230,7 +230,7 @@ def as_solved(network: Network, training: Training, *, is_last: bool) -> Trainin
 
 def _is_off(method: object) -> bool:
     values = method._strengths().values() if isinstance(method, Method) else ()
-    known = values and not any(isinstance(value, jax.core.Tracer) for value in values)
+    known = values and is_eager([*values])
     return bool(known) and not any(np.any(np.asarray(value)) for value in values)
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import JaxprTracer
 from jaxtyping import Array, PyTree
 
+from ..problem._arrays import is_eager
 from ..problem._assembly import assemble
 from ..problem._training import GradientFlow
 from ..training._course import course_of
@@ -48,7 +49,7 @@ def when_differentiated(
                 f"`samples`, {shorter}, or `jax.jvp`.",
             )
 
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(settings)):
+    if not is_eager(settings):
         shapes = eqx.filter_eval_shape(lambda: settings)
         _checked(eqx.filter(settings, eqx.is_inexact_array), check=check)
 

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
+from ..problem._arrays import is_eager
 from ..problem._assembly import assemble
 from ..problem._problem import Problem
 from ..problem._sealed import Sealed
@@ -162,10 +163,6 @@ def stacked(groups: list[Sealed]) -> Sealed:
         return np.concatenate(parts)
 
     return groups[0] if len(groups) == 1 else jax.tree.map(join, *groups)
-
-
-def is_eager(tree: PyTree) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def waited(tree: Result) -> Result:

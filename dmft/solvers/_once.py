@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import concrete_or_none, precision, unreachable
+from ..problem._arrays import concrete_or_none, is_eager, precision, unreachable
 from ..problem._assembly import assemble
 from ..problem._checks import check
 from ..problem._networks import Network
@@ -22,7 +22,7 @@ from ._capabilities import Request, as_solved, check_capabilities, in_cheapest_s
 from ._compiled import bounded_jit, is_new, make_room_to_compile, signature_of
 from ._derivatives import Derivative, policy_of
 from ._differentiated import when_differentiated
-from ._eager import Eager, TracedError, is_eager
+from ._eager import Eager, TracedError
 from ._kinks import KinkedSolve, stand_in
 from ._segments import Monitor, Segmented, is_long, work_of
 from ._sharding import check_mesh, is_spread

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import flag, frozen
+from ..problem._arrays import flag, frozen, is_eager
 from ..problem._checks import check
 from ..problem._networks import Network
 from ..problem._scales import note_on_scale
@@ -21,7 +21,6 @@ from ._capabilities import as_solved
 from ._continuing import checkpoint_of, continuing, joined, matched
 from ._derivatives import Derivative, Differences, can_jump
 from ._divergence import note_if_weights_ran_away, with_cause
-from ._eager import is_eager
 from ._earlier import earlier_scores
 from ._history import History, recognised
 from ._limitless import note_on_scatter, tested, with_single_networks

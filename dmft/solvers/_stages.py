@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from ..problem._arrays import Scalar, frozen
+from ..problem._arrays import Scalar, frozen, is_eager
 from ..problem._assembly import assemble
 from ..problem._draws import salt_of
 from ..problem._networks import Network
@@ -142,8 +142,7 @@ def run_stages(
 
 
 def _held(tree: Result) -> Result:
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-    return frozen(tree) if is_traced else tree
+    return tree if is_eager(tree) else frozen(tree)
 
 
 def origin_of(solver: Solver, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
