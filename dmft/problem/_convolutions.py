@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -34,14 +35,23 @@ class Convolution(NamedTuple):
         return [slice(start, start + length, self.stride) for start in range(self.size)]
 
     def patches(self, x: Images) -> Float[Array, "example row column fan_in"]:
-        """Return what each output position sees, so that a convolution is a matrix product.
-
-        Inside a loop on a CPU, that is ten times as fast as XLA's own convolution.
-        """
+        """Return what each output position sees, so that a convolution is a matrix product."""
         _, rows, columns, _ = x.shape
         x = jnp.pad(x, [(0, 0), *[(self.size // 2,) * 2] * 2, (0, 0)])
         x = jnp.concatenate([x[:, :, seen] for seen in self.offsets(columns)], -1)
         return jnp.concatenate([x[:, seen] for seen in self.offsets(rows)], -1)
+
+    def convolve(self, x: Images, matrix: Float[Array, "fan_in channel"]) -> Images:
+        """Return the product of the patches with `matrix`, without forming them."""
+        filters = matrix.reshape(self.size, self.size, x.shape[-1], -1)
+        return jax.lax.conv_general_dilated(
+            x,
+            filters,
+            (self.stride,) * 2,
+            [(self.size // 2, (self.size - 1) // 2)] * 2,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            precision=jax.lax.Precision.HIGHEST,
+        )
 
     def pool(self, x: Images) -> Images:
         """Pool 2 × 2 windows. One that overhangs the edge uses only what is inside."""

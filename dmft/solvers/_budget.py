@@ -12,7 +12,6 @@ from ..problem._problem import Problem
 from ..problem._training import GradientFlow
 from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
-from ._sharding import at_once
 from .limit._inputs import carried_examples
 
 
@@ -51,7 +50,7 @@ def population_bytes(
     rows += inspected_fields(problem, record)
     state = carried + 2 * (depth - 1) * rank
     rows += state * (state_copies(problem) + 2 * replicas * record.checkpoint)
-    return float_bytes() * (at_once(replicas) * samples * rows + 3 * problem.x.size)
+    return float_bytes() * (samples * rows + 3 * problem.x.size)
 
 
 def population_cost(problem: Problem, samples: int, rank: int) -> float:

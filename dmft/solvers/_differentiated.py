@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree
 
 from ..problem._arrays import is_eager
 from ..problem._assembly import assemble
+from ..problem._problem import Problem
 from ..problem._training import GradientFlow
 from ..training._course import course_of
 from ..training._driver import begin
@@ -22,7 +23,7 @@ from ._budget import integrator_copies, refuse_if_too_large
 from ._capabilities import in_cheapest_space
 from ._compiled import bounded_jit
 from ._derivatives import Differences, Policy
-from ._sharding import at_once, on_cpu
+from ._sharding import memories
 from ._stages import Settings, draw
 
 
@@ -55,27 +56,27 @@ def when_differentiated(
 
 
 def gradient_bytes(settings: Settings, record: Record, timeline: Timeline, size: float) -> float:
-    state = eqx.filter_eval_shape(_first_state, settings, record, timeline)
+    problem, state = eqx.filter_eval_shape(_first_state, settings, record, timeline)
     kept = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
     course = course_of(timeline, is_differentiable=True)
     chunks, longest, group = course.chunks, course.longest, course.group or 1
-    replicas = settings[3]._replicas
+    solver = settings[3]
     # Every replica keeps its checkpoints. Only those at work hold the steps between two of them.
-    checkpoints = len(chunks.phase) / group * (replicas if on_cpu() else at_once(replicas))
+    checkpoints = len(chunks.phase) / group * solver._replicas / memories()
     between: float = 2 * longest * group
     if isinstance(training := settings[2], GradientFlow):
         between += integrator_copies(training, group)
-    return 2 * size + kept * (checkpoints + between * at_once(replicas))
+    return 2 * size + kept * (checkpoints + between * solver._at_once(problem, record))
 
 
 @bounded_jit  # for its cache of traces
-def _first_state(settings: Settings, record: Record, timeline: Timeline) -> PyTree:
+def _first_state(settings: Settings, record: Record, timeline: Timeline) -> tuple[Problem, PyTree]:
     network, tasks, training, solver, start = settings
     problem = assemble(solver._network(network), tasks, training, start)
     problem = in_cheapest_space(problem, solver._equations)
     origin = solver._origin(problem, record, jax.random.key(0))
     model = draw(solver, problem, origin, record, jnp.zeros((), int))
-    return begin(model, record, course_of(timeline, is_differentiable=True)).state
+    return problem, begin(model, record, course_of(timeline, is_differentiable=True)).state
 
 
 @eqx.filter_custom_jvp

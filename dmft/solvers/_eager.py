@@ -90,7 +90,7 @@ class Eager:
     ) -> Callable[[int], Sealed]:
         """Return what draws each group of replicas, ready to be a stage's first argument."""
         given = Sealed.of((*solver._untimed(problem), origin, Record(two_time=record.two_time)))
-        numbers = np.arange(solver._replicas).reshape(-1, group_size(solver))
+        numbers = np.arange(solver._replicas).reshape(-1, solver._group(problem, record))
         effort = self._effort(solver._replicas * solver._draw_cost(problem, record))
         # Draws are in float32, which each effort rounds in its own way. In float64 that would show.
         if solver._trains_as_it_draws(problem, record) or jnp.result_type(float) == np.float64:
@@ -101,7 +101,7 @@ class Eager:
         self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
     ) -> tuple[Solver, Run]:
         drawn, given = self.draws(solver, problem, origin, record), Sealed.of((record, course))
-        groups, first = solver._replicas // group_size(solver), drawn(0)
+        groups, first = solver._replicas // solver._group(problem, record), drawn(0)
         runs = [self._run(_train, Effort.FULL, first, given)]
         if self.ahead:
             runs *= groups
@@ -122,12 +122,9 @@ class Eager:
 
     def _threads(self, size: float) -> int:
         """XLA keeps a small replica on one core, so several train at once."""
-        return min(os.cpu_count() or 1, int(_SPARE_BYTES / size)) if self.work > _BRIEF else 1
-
-
-def group_size(solver: Solver) -> int:
-    """A CPU is fastest with one replica in cache at a time; an accelerator wants them all."""
-    return 1 if on_cpu() else solver._replicas
+        if not on_cpu() or self.work <= _BRIEF:
+            return 1
+        return min(os.cpu_count() or 1, int(_SPARE_BYTES / size))
 
 
 def _draw(

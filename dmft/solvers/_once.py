@@ -93,7 +93,7 @@ def planned(settings: Settings, record: Record) -> tuple[Problem, Timeline, tupl
     for method in shapes.methods:
         method._check(shapes)
     marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
-    working = solver._bytes(shapes, record)
+    working = solver._working_bytes(shapes, record)
     records = record_bytes(shapes, record, marks, solver._replicas)
     advice = record_advice(shapes, record, marks) or "Use fewer `replicas`, examples or phases."
     advice = advice if records > working else solver._advice(shapes, record)

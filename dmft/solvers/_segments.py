@@ -24,7 +24,7 @@ from ._bar import progress_bar
 from ._budget import refuse_if_too_large
 from ._checkpoint import Origin
 from ._compiled import bounded_jit
-from ._eager import Eager, group_size, over_group, stacked, waited, with_group_axis
+from ._eager import Eager, over_group, stacked, waited, with_group_axis
 from ._snapshot import Snapshot
 from ._solver import Solver
 from .limit._resume import with_larger_rank
@@ -81,7 +81,7 @@ class Segmented(Eager):
                 is_full = np.any(np.asarray(carry.status.code) == Code.RANK_EXHAUSTED)
                 if is_full and (larger := solver._enlarged(problem)) is not None:
                     advice = larger._advice(problem, record)
-                    refuse_if_too_large(larger._bytes(problem, record), advice)
+                    refuse_if_too_large(larger._working_bytes(problem, record), advice)
                     solver, smaller = larger, current
                     current = _SegmentedRun(self, solver, problem, origin, record, course)
                     current.take_over(smaller)
@@ -108,7 +108,7 @@ class _SegmentedRun:
     ):
         self.record, self.course = record, course
         self.drawn = driver.draws(solver, problem, origin, record)
-        self.groups = solver._replicas // group_size(solver)
+        self.groups = solver._replicas // solver._group(problem, record)
         identity = repr((describe(solver=solver).text, record, [x.tolist() for x in course.chunks]))
         self.snapshot = Snapshot(driver.monitor.snapshots, identity)
         self.begin(0)
@@ -135,6 +135,8 @@ class _SegmentedRun:
 
     def take_over(self, other: "_SegmentedRun") -> None:
         """Go on from where a run of smaller rank stands, unless a snapshot is further on."""
+        if self.groups != other.groups:  # fewer now fit side by side, so all begin again
+            return
         state = with_larger_rank(other.carry.state, self.carry.state)
         is_ahead = (len(self.runs), self.place) > (len(other.runs), other.place)
         room = self.blank.state

@@ -10,6 +10,8 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 Tree = TypeVar("Tree")
 
+_BUSY = 2e9  # bytes at work, past which a larger group is no faster on an accelerator
+
 
 def check_mesh(solver: object) -> None:
     mesh = jax.sharding.get_abstract_mesh()
@@ -38,11 +40,20 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def at_once(replicas: int) -> float:
-    """How many populations one memory holds at a time."""
-    return (
-        _devices("replicas") if on_cpu() else replicas / _devices("replicas") / _devices("samples")
-    )
+def group_size(replicas: int, size: float) -> int:
+    """Return how many replicas of `size` bytes train side by side, on all devices together.
+
+    A CPU is fastest with one population in cache at a time. An accelerator takes as many as keep
+    it busy. The groups are equal, so that one program serves them all.
+    """
+    devices = _devices("replicas")
+    most = 1 if on_cpu() else min(int(_BUSY * _devices("samples") / size), replicas // devices)
+    return devices * max(n for n in range(1, max(most, 1) + 1) if replicas // devices % n == 0)
+
+
+def memories() -> int:
+    """Return how many memories a solve is divided among. A CPU's devices share one."""
+    return 1 if on_cpu() else _devices("replicas") * _devices("samples")
 
 
 def _placed(tree: Tree, spec: Callable[[Array], PartitionSpec]) -> Tree:
@@ -75,23 +86,20 @@ def over_replicas(
     run: Callable[[PRNGKeyArray, PyTree], Tree],
     key: PRNGKeyArray,
     replicas: int,
+    group: int,
     each: PyTree = None,
 ) -> Tree:
-    """`run(key, its part of each)` for every replica.
-
-    A CPU is fastest with one population in cache at a time; an accelerator wants them all.
-    """
-    keys, devices = replica_keys(key, replicas), _devices("replicas")
-    if devices == 1:
-        if on_cpu():
-            return everywhere(jax.lax.map(lambda pair: run(*pair), (keys, each)))
-        return everywhere(jax.vmap(run)(keys, each))
+    """`run(key, its part of each)` for every replica, a `group` of them at a time."""
+    pairs = replica_keys(key, replicas), each
+    if group == 1:
+        return everywhere(jax.lax.map(lambda pair: run(*pair), pairs))
 
     def together(pairs: PyTree) -> Tree:
+        if _devices("replicas") == 1:
+            return jax.vmap(run)(*pairs)
         pairs = _placed(pairs, lambda _: PartitionSpec("replicas"))
         return jax.vmap(run, spmd_axis_name="replicas")(*pairs)
 
-    size = devices if on_cpu() else replicas
-    rounds = jax.tree.map(lambda x: x.reshape(replicas // size, size, *x.shape[1:]), (keys, each))
+    rounds = jax.tree.map(lambda x: x.reshape(replicas // group, group, *x.shape[1:]), pairs)
     found = everywhere(jax.lax.map(together, rounds))
     return jax.tree.map(lambda x: x.reshape(replicas, *x.shape[2:]), found)

@@ -16,6 +16,7 @@ from ..training._record import Record
 from ..training._state import TrainState
 from ._checkpoint import Origin
 from ._second_order import Setting
+from ._sharding import group_size, memories
 
 
 class Solver(eqx.Module):
@@ -40,7 +41,7 @@ class Solver(eqx.Module):
 
     @abc.abstractmethod
     def _bytes(self, problem: Problem, record: Record) -> float:
-        """Estimate the working memory, records aside. Arrays in `problem` are only shapes here."""
+        """Estimate the memory while one replica trains, records aside, from `problem`'s shapes."""
 
     @abc.abstractmethod
     def _step_cost(self, problem: Problem, record: Record) -> float:
@@ -53,6 +54,17 @@ class Solver(eqx.Module):
     @property
     def _replicas(self) -> int:
         return getattr(self, "replicas", None) or 1
+
+    def _group(self, problem: Problem, record: Record) -> int:
+        """Return how many replicas train side by side."""
+        return 1 if self._exact else group_size(self._replicas, self._bytes(problem, record))
+
+    def _at_once(self, problem: Problem, record: Record) -> float:
+        """Return how many replicas one memory holds at a time."""
+        return 1 if self._exact else self._group(problem, record) / memories()
+
+    def _working_bytes(self, problem: Problem, record: Record) -> float:
+        return self._at_once(problem, record) * self._bytes(problem, record)
 
     @property
     def _exact(self) -> bool:

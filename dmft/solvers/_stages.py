@@ -83,7 +83,8 @@ class Traced:
 
         if solver._exact:  # it has nothing to spread over a mesh
             return solver, jax.tree.map(lambda x: x[None], replica(origin.key, None))
-        return solver, over_replicas(replica, origin.key, solver._replicas, earlier_states(problem))
+        sizes = solver._replicas, solver._group(problem, record)
+        return solver, over_replicas(replica, origin.key, *sizes, earlier_states(problem))
 
 
 def run_stages(

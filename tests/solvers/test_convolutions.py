@@ -69,6 +69,14 @@ def test_training_follows_the_definition(network):
         np.testing.assert_allclose(solution.outputs[1 + number], expected, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("size", "stride"), [(1, 2), (2, 1), (3, 1), (3, 2), (4, 3), (5, 2)])
+def test_an_accelerators_convolution_is_the_product_with_the_patches(size, stride):
+    rng, layer = np.random.default_rng(0), Convolution(size, stride)
+    x, matrix = (rng.normal(size=s).astype("f") for s in ((2, 7, 6, 3), (3 * size**2, 4)))
+    expected = np.asarray(jax.jit(layer.patches)(x)) @ matrix
+    np.testing.assert_allclose(layer.convolve(x, matrix), expected, atol=1e-5)
+
+
 def test_max_poolings_gradient_survives_compilation():
     rng = np.random.default_rng(0)
     h, gain, shift = (rng.normal(size=shape) for shape in ((8, 8, 8, 1024), 1024, 1024))

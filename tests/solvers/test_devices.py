@@ -13,6 +13,8 @@ import pytest
 from cases import DESCENT, ENDS, random_tasks, reference, reference_error
 
 import dmft
+from dmft.solvers import _sharding
+from dmft.solvers._once import plan
 
 SCRIPT = [sys.executable, str(pathlib.Path(__file__).with_name("on_devices.py"))]
 
@@ -97,8 +99,44 @@ def test_replicas_side_by_side_as_on_an_accelerator_meet_a_reference(monkeypatch
     assert reference_error(case, solution) < case["tolerance_rms"]
 
 
+@pytest.mark.parametrize(
+    ("replicas", "fitting", "group"),
+    [(16, 100, 16), (16, 5, 4), (12, 7, 6), (7, 6, 1), (4, 0.1, 1)],
+)
+def test_an_accelerator_takes_equal_groups_of_replicas(replicas, fitting, group, monkeypatch):
+    monkeypatch.setattr(_sharding, "on_cpu", lambda: False)
+    assert _sharding.group_size(replicas, _sharding._BUSY / fitting) == group
+
+
+def test_an_accelerator_is_not_refused_replicas_that_fit_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(_sharding, "on_cpu", lambda: False)
+    monkeypatch.setattr("dmft.solvers._budget.available_bytes", lambda: 16e9)
+    solver = dmft.FiniteWidth(width=8192, replicas=64)  # whose hidden matrices alone are 17 GB
+    assert 1e9 < plan(dmft.MLP(depth=2), random_tasks(), DESCENT, solver, ENDS)[2] < 4e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_groups_of_replicas_give_each_its_own_answer(transform, monkeypatch):
+    def each():
+        solver = dmft.Causal(samples=96, replicas=6)
+        return dmft.solve(dmft.MLP(), random_tasks(), DESCENT, solver, record=ENDS).replicas.outputs
+
+    expected = each()
+    sizes, group_size = [], _sharding.group_size
+    monkeypatch.setattr(_sharding, "on_cpu", lambda: False)
+
+    def two_fit(replicas, size):
+        sizes.append(group_size(replicas, _sharding._BUSY / 2))
+        return sizes[-1]
+
+    monkeypatch.setattr("dmft.solvers._solver.group_size", two_fit)
+    np.testing.assert_allclose(transform(each)(), expected, atol=1e-4)
+    assert set(sizes) == {2}
+
+
 def test_exact_says_that_it_leaves_a_mesh_idle():
-    mesh = jax.sharding.AbstractMesh((2,), ("replicas",))
+    mesh = jax.sharding.AbstractMesh((2,), ("replicas",), (jax.sharding.AxisType.Auto,))
     with jax.sharding.use_abstract_mesh(mesh), pytest.warns(UserWarning, match="uses one device"):
         jax.eval_shape(
             lambda: dmft.solve(dmft.MLP(richness=0), random_tasks(), DESCENT, dmft.Exact())

@@ -19,7 +19,7 @@ from ...training._model import Observation, inspect
 from ...training._record import Record
 from .._budget import float_bytes, inspected_fields, state_copies
 from .._sampling import normal
-from .._sharding import at_once, over_samples
+from .._sharding import over_samples
 
 
 class Weights(eqx.Module):
@@ -66,11 +66,10 @@ class Architecture(eqx.Module):
         return 1
 
     def bytes(self, record: Record, width: int, replicas: int) -> float:
-        """Estimate the working memory of so many networks."""
+        """Estimate the working memory while one of so many networks trains."""
         copies = 5 + state_copies(self.problem) + 2 * replicas * record.checkpoint
         weights, fields = self.sizes(record, width)
-        one = copies * weights + fields
-        return float_bytes() * (at_once(replicas) * one + 2 * self.problem.x.size)
+        return float_bytes() * (copies * weights + fields + 2 * self.problem.x.size)
 
     @abc.abstractmethod
     def step_cost(self, record: Record, width: int) -> float:

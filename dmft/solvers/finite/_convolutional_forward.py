@@ -11,6 +11,7 @@ from ...problem._arrays import contract, divide
 from ...problem._convolutions import VARIANCE_FLOOR, Images
 from ...problem._losses import Outputs
 from ...problem._networks import ConvNet
+from .._sharding import on_cpu
 from ._architecture import Weights
 
 Statistics = tuple[Float[Array, "..."], Float[Array, "..."]]  # a mean and a variance
@@ -40,7 +41,11 @@ def forward(
     x, fields, features, statistics = inputs.images, [], [], []
     layers = zip(network._convolutions, weights.matrices, strict=True)
     for number, (layer, matrix) in enumerate(layers):
-        h = contract("ircj,jn->ircn", layer.patches(x) if number else x, matrix)
+        # Inside a loop on a CPU, patches are ten times as fast as XLA's own convolution.
+        if number and not on_cpu():
+            h = layer.convolve(x, matrix)
+        else:
+            h = contract("ircj,jn->ircn", layer.patches(x) if number else x, matrix)
         h *= network.weight_scale * len(matrix) ** -0.5
         h += network.bias_scale * weights.biases[number]
         if weights.norms is not None:

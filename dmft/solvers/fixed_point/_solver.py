@@ -24,7 +24,6 @@ from .._capabilities import TWO_TIME, WINDOWS, Request, check_capabilities, in_c
 from .._checkpoint import Origin
 from .._refine import as_sampling_tolerance
 from .._sampling import as_key, principal_directions
-from .._sharding import at_once
 from .._solver import as_equations
 from ..limit._inputs import draw_outer_layers
 from ..limit._population import Population
@@ -124,7 +123,7 @@ class FixedPoint(SamplingSolver):
         # The caller calls the equations, whatever they override, and they refuse what they must.
         check_capabilities(TWO_TIME, Request(problem, record, SaddlePoint()))
         self._check(problem, record)
-        refuse_if_too_large(self._bytes(problem, record), self._advice(problem, record))
+        refuse_if_too_large(self._working_bytes(problem, record), self._advice(problem, record))
         key = jax.random.fold_in(as_key(key), 0)
         directions = principal_directions(problem.x[: problem.trained])
         outer_layers = draw_outer_layers(problem, directions, self.samples, key)
@@ -176,7 +175,7 @@ class FixedPoint(SamplingSolver):
         kernels = (points * (1 + outputs)) ** 2
         working = 6 * (depth - 1) * kernels + 7 * depth * points * (1 + outputs) * self.samples
         recorded = 2 * record.two_time * (self.replicas + 1) * depth * kernels
-        return float_bytes() * (at_once(self.replicas) * working + recorded)
+        return float_bytes() * (working + recorded)
 
     def _advice(self, problem: Problem, record: Record) -> str:
         if not _two_time(problem, record):
