@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -26,6 +27,21 @@ def any_in_batch(flag: Array) -> Array:
 @any_in_batch.def_vmap
 def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return any_in_batch(flags.any()), False
+
+
+def is_batched(tree: PyTree) -> PyTree[bool]:
+    """Return, for each leaf, whether it varies along the axis of the `vmap` that is running."""
+    leaves, structure = jax.tree.flatten(tree)
+    arrays, found = {n: x for n, x in enumerate(leaves) if eqx.is_array(x)}, {}
+    probe = jax.custom_batching.custom_vmap(lambda arrays: ())
+
+    @probe.def_vmap
+    def _(size: int, batched: list[dict[int, bool]], arrays: PyTree) -> tuple[tuple, tuple]:
+        found.update(batched[0])  # only a batching rule is told
+        return (), ()
+
+    probe(arrays)
+    return structure.unflatten(found.get(n, False) for n in range(len(leaves)))
 
 
 def when(is_needed: Bool[Array, ""], compute: Callable[[], Tree], otherwise: Tree) -> Tree:

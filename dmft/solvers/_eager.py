@@ -5,7 +5,6 @@ that do little arithmetic get little of XLA's effort.
 """
 
 import dataclasses
-import functools
 import os
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
+from ..equations._loops import is_batched
 from ..problem._arrays import is_eager
 from ..problem._assembly import assemble
 from ..problem._problem import Problem
@@ -127,25 +127,46 @@ class Eager:
         return min(os.cpu_count() or 1, int(_SPARE_BYTES / size))
 
 
+class Group(eqx.Module):
+    """Replicas that train side by side. What they have in common, such as the data, is held once.
+
+    A shared richness also keeps `lax.cond` a branch: on a batch of them it would run both sides.
+    """
+
+    shared: Model
+    own: Model | None
+    size: int = eqx.field(static=True)
+
+    def map(self, function: Callable[..., Result], *each: PyTree) -> Result:
+        """Call `function(model, *each)` for every replica. A lone one has no leading axis."""
+        if self.own is None:
+            return function(self.shared, *each)
+
+        def one(own: Model, *each: PyTree) -> Result:
+            return function(eqx.combine(own, self.shared), *each)
+
+        return eqx.filter_vmap(one, axis_size=self.size)(self.own, *each)
+
+    def with_axis(self, run: Run) -> Run:
+        return jax.tree.map(lambda x: x[None], run) if self.own is None else run
+
+
 def _draw(
     solver: Solver, problem: Problem, origin: Origin, record: Record, numbers: Int[Array, " group"]
-) -> tuple[Model, bool]:
-    """Return the models, and whether they have a leading axis."""
-    one = functools.partial(draw, solver, problem, origin, record)
-    return (one(numbers[0]), False) if len(numbers) == 1 else (eqx.filter_vmap(one)(numbers), True)
+) -> tuple[Group]:
+    if len(numbers) == 1:
+        return (Group(draw(solver, problem, origin, record, numbers[0]), None, 1),)
+
+    def one(number: Int[Array, ""]) -> tuple[Model, Model]:
+        model = draw(solver, problem, origin, record, number)
+        return eqx.partition(model, is_batched(model))
+
+    own, shared = eqx.filter_vmap(one, out_axes=(0, None))(numbers)
+    return (Group(shared, own, len(numbers)),)
 
 
-def over_group(function: Callable[..., Result], is_group: bool, *arguments: PyTree) -> Result:
-    return (eqx.filter_vmap(function) if is_group else function)(*arguments)
-
-
-def with_group_axis(run: Run, is_group: bool) -> Run:
-    return run if is_group else jax.tree.map(lambda x: x[None], run)
-
-
-def _train(model: Model, is_group: bool, record: Record, course: Course) -> Run:
-    run = over_group(lambda model: drive(model, record, course), is_group, model)
-    return with_group_axis(run, is_group)
+def _train(group: Group, record: Record, course: Course) -> Run:
+    return group.with_axis(group.map(lambda model: drive(model, record, course)))
 
 
 def stacked(groups: list[Sealed]) -> Sealed:

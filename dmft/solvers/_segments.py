@@ -18,13 +18,13 @@ from ..problem._status import Code
 from ..results._settings import describe
 from ..training._course import Course
 from ..training._driver import LoopState, advance_through, begin, finish
-from ..training._model import Model, Run
+from ..training._model import Run
 from ..training._record import Record, Timeline
 from ._bar import progress_bar
 from ._budget import refuse_if_too_large
 from ._checkpoint import Origin
 from ._compiled import bounded_jit
-from ._eager import Eager, over_group, stacked, waited, with_group_axis
+from ._eager import Eager, Group, stacked, waited
 from ._snapshot import Snapshot
 from ._solver import Solver
 from .limit._resume import with_larger_rank
@@ -149,28 +149,17 @@ class _SegmentedRun:
 
 
 @bounded_jit
-def _begin(model: Model, is_group: bool, record: Record, course: Course) -> LoopState:
-    return over_group(lambda model: begin(model, record, course), is_group, model)
+def _begin(group: Group, record: Record, course: Course) -> LoopState:
+    return group.map(lambda model: begin(model, record, course))
 
 
 @bounded_jit
 def _advance(
-    model: Model,
-    is_group: bool,
-    record: Record,
-    course: Course,
-    carry: LoopState,
-    bounds: Int[Array, " 2"],
+    group: Group, record: Record, course: Course, carry: LoopState, bounds: Int[Array, " 2"]
 ) -> LoopState:
-    def replica(model: Model, carry: LoopState) -> LoopState:
-        return advance_through(model, record, course, carry, *bounds)
-
-    return over_group(replica, is_group, model, carry)
+    return group.map(lambda model, own: advance_through(model, record, course, own, *bounds), carry)
 
 
 @bounded_jit
-def _finish(model: Model, is_group: bool, record: Record, course: Course, carry: LoopState) -> Run:
-    run = over_group(
-        lambda model, carry: finish(model, record, course, carry), is_group, model, carry
-    )
-    return with_group_axis(run, is_group)
+def _finish(group: Group, record: Record, course: Course, carry: LoopState) -> Run:
+    return group.with_axis(group.map(lambda model, own: finish(model, record, course, own), carry))

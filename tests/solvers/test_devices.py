@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,10 @@ import pytest
 from cases import DESCENT, ENDS, random_tasks, reference, reference_error
 
 import dmft
+from dmft.problem._assembly import assemble
 from dmft.solvers import _sharding
+from dmft.solvers._checkpoint import Origin
+from dmft.solvers._eager import _draw
 from dmft.solvers._once import plan
 
 SCRIPT = [sys.executable, str(pathlib.Path(__file__).with_name("on_devices.py"))]
@@ -133,6 +137,15 @@ def test_groups_of_replicas_give_each_its_own_answer(transform, monkeypatch):
     monkeypatch.setattr("dmft.solvers._solver.group_size", two_fit)
     np.testing.assert_allclose(transform(each)(), expected, atol=1e-4)
     assert set(sizes) == {2}
+
+
+def test_a_group_holds_the_data_and_the_settings_once():
+    problem = assemble(dmft.MLP(), random_tasks(), DESCENT)
+    given = dmft.FiniteWidth(width=8), problem, Origin(jax.random.key(0)), ENDS, np.arange(3)
+    (group,) = eqx.filter_eval_shape(_draw, *given)
+    assert group.shared.problem.x.shape == (8, 10)
+    assert group.shared.problem.network.richness.shape == ()
+    assert group.own.initial.readout.shape == (3, 1, 8)
 
 
 def test_exact_says_that_it_leaves_a_mesh_idle():
