@@ -64,17 +64,20 @@ def sample_kernels(
     *,
     per_output: bool,
     layer_rates: Array | None = None,
+    columns: int | None = None,
 ) -> Kernels:
-    """Return Φ = E[φ φᵀ] and G = E[g gᵀ] over the neurons of each layer, and their NTK."""
+    """Return Φ = E[φ φᵀ] and G = E[g gᵀ] over the neurons of each layer, and their NTK.
+
+    With `columns`, they are between all examples and so many of the first.
+    """
     outputs, _, samples = gradients[0].shape
     phi, g = jnp.stack(features), jnp.stack(gradients)
-    feature = contract("lis,ljs->lij", phi, phi) / samples
+    feature = contract("lis,ljs->lij", phi, phi[:, :columns]) / samples
     rule, count = ("lcis,ldjs->licjd", 1) if per_output else ("lcis,lcjs->lij", outputs)
-    gradient = contract(rule, g, g) / (samples * count)
+    gradient = contract(rule, g, g[:, :, :columns]) / (samples * count)
+    inputs = input_kernel(x, x[:columns])
     return Kernels(
-        feature,
-        gradient,
-        tangent_kernel(network, input_kernel(x, x), feature, gradient, layer_rates),
+        feature, gradient, tangent_kernel(network, inputs, feature, gradient, layer_rates)
     )
 
 

@@ -11,6 +11,8 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 Tree = TypeVar("Tree")
 
 _BUSY = 2e9  # bytes at work, past which a larger group is no faster on an accelerator
+_CACHE = 5e5  # bytes
+_MANY = 64  # replicas. Fewer are not worth a program that depends on their number.
 
 
 def check_mesh(solver: object) -> None:
@@ -43,12 +45,13 @@ def on_cpu() -> bool:
 def group_size(replicas: int, size: float) -> int:
     """Return how many replicas of `size` bytes train side by side, on all devices together.
 
-    A CPU is fastest with one population in cache at a time. An accelerator takes as many as keep
-    it busy. The groups are equal, so that one program serves them all.
+    An accelerator takes as many as keep it busy. A CPU is fastest with one in its cache at a time,
+    unless they are many and tiny. The groups are equal, so that one program serves them all.
     """
     devices = _devices("replicas")
-    most = 1 if on_cpu() else min(int(_BUSY * _devices("samples") / size), replicas // devices)
-    return devices * max(n for n in range(1, max(most, 1) + 1) if replicas // devices % n == 0)
+    room = _CACHE * (replicas >= _MANY) if on_cpu() else _BUSY * _devices("samples")
+    most = max(1, min(int(room / size), replicas // devices))
+    return devices * max(n for n in range(1, most + 1) if replicas // devices % n == 0)
 
 
 def memories() -> int:

@@ -128,8 +128,8 @@ class Population(Model):
             return None
         neurons = self.neurons(self.start(), jnp.arange(len(problem.x)))
         features, gradients = [layer.features for layer in neurons.layers], neurons.gradients()
-        kernels = sample_kernels(problem.network, problem.x, features, gradients, per_output=True)
-        return kernels.ntk[:, :, : problem.trained]
+        given = problem.network, problem.x, features, gradients
+        return sample_kernels(*given, per_output=True, columns=problem.trained).ntk
 
     def _ranks(self, state: TrainState) -> dict[str, Array]:
         """For each hidden coupling, its rank and the largest remainder that it left out."""
