@@ -1,7 +1,6 @@
 """`dmft demo`: forgetting on real digits, at infinite width and in real networks."""
 
 import math
-import os
 import pathlib
 import threading
 from collections.abc import Iterator
@@ -15,18 +14,21 @@ from .. import data
 from ..analysis import forgetting
 from ..analysis._compare import comparison
 from ..problem._networks import MLP
+from ..problem._tasks import Task
 from ..problem._training import GradientDescent
 from ..results._estimate import Estimate
 from ..results._files import write_atomically
 from ..results._solution import Solution
+from ..solvers._budget import usable_cores
 from ..solvers._solve import solve
 from ..solvers._solver import Solver
 from ..solvers.causal._solver import Causal
 from ..solvers.finite._solver import FiniteWidth
+from ..training._record import Record
 
 _RICHNESS = (0.03, 0.1, 0.3, 1.0)
 _SHOWN = 1.0
-_WIDTHS = (64, 256, 1024)
+_WIDTHS = (32, 128, 512)
 _TITLE = "Forgetting on permuted digits: one ReLU layer, two tasks of 30 images"
 
 
@@ -61,10 +63,11 @@ def demo(*, out: pathlib.Path = pathlib.Path("dmft-demo.png")) -> None:
 
 
 def _train() -> dict[float, list[Solution]]:
-    tasks = data.permuted(data.load("digits", normalize=True), num_tasks=2, per_class=3)
-    training = GradientDescent(learning_rate=0.5, steps=150)
-    solvers: dict[float, Solver] = {w: FiniteWidth(width=w, replicas=12) for w in _WIDTHS}
-    solvers[math.inf] = Causal(samples=1024, replicas=12)
+    digits = data.load("digits", normalize=True)
+    tasks = data.permuted(Task(digits.x, labels=digits.labels), num_tasks=2, per_class=3)
+    training, record = GradientDescent(learning_rate=0.5, steps=100), Record(per_phase=20)
+    solvers: dict[float, Solver] = {w: FiniteWidth(width=w, replicas=8) for w in _WIDTHS}
+    solvers[math.inf] = Causal(samples=512, replicas=8)
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     widths = sorted(solvers, reverse=True)  # the slowest first
@@ -76,12 +79,18 @@ def _train() -> dict[float, list[Solution]]:
         for richness in _RICHNESS:
             if not stopping.is_set():
                 yield solve(
-                    MLP(richness=richness), tasks, training, solver, key=key, progress=False
+                    MLP(richness=richness),
+                    tasks,
+                    training,
+                    solver,
+                    record=record,
+                    key=key,
+                    progress=False,
                 )
                 progress.advance(bar)
 
     # Compiling, and steps as small as these, leave cores idle, so the widths run side by side.
-    pool, stopping = ThreadPoolExecutor(min(len(widths), os.cpu_count() or 1)), threading.Event()
+    pool, stopping = ThreadPoolExecutor(min(len(widths), usable_cores())), threading.Event()
     with Progress(*columns, TimeElapsedColumn(), console=console, transient=True) as progress, pool:
         bar = progress.add_task("Training", total=len(_RICHNESS) * len(widths))
         try:

@@ -41,7 +41,7 @@ def is_batched(tree: PyTree) -> PyTree[bool]:
         return (), ()
 
     probe(arrays)
-    return structure.unflatten(found.get(n, False) for n in range(len(leaves)))
+    return jax.tree.unflatten(structure, [found.get(n, False) for n in range(len(leaves))])
 
 
 def when(is_needed: Bool[Array, ""], compute: Callable[[], Tree], otherwise: Tree) -> Tree:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import pathlib
 from collections.abc import Iterator
 
@@ -79,6 +80,11 @@ def available_bytes() -> float:
 
     on_device = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return on_device or min([psutil.virtual_memory().total, *cgroup_limits(pathlib.Path("/"))])
+
+
+def usable_cores() -> int:
+    """A cluster's job may be given a few of its machine's many."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cgroup_limits(root: pathlib.Path) -> Iterator[int]:

@@ -5,7 +5,6 @@ that do little arithmetic get little of XLA's effort.
 """
 
 import dataclasses
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +26,7 @@ from ..training._course import Course, course_of
 from ..training._driver import drive
 from ..training._model import Model, Run
 from ..training._record import Record, Timeline
+from ._budget import usable_cores
 from ._checkpoint import Origin
 from ._compiled import Effort, program_of
 from ._sharding import on_cpu
@@ -124,7 +124,7 @@ class Eager:
         """XLA keeps a small replica on one core, so several train at once."""
         if not on_cpu() or self.work <= _BRIEF:
             return 1
-        return min(os.cpu_count() or 1, int(_SPARE_BYTES / size))
+        return min(usable_cores(), int(_SPARE_BYTES / size))
 
 
 class Group(eqx.Module):

@@ -96,7 +96,7 @@ def planned(settings: Settings, record: Record) -> tuple[Problem, Timeline, tupl
     working = solver._working_bytes(shapes, record)
     records = record_bytes(shapes, record, marks, solver._replicas)
     advice = record_advice(shapes, record, marks) or "Use fewer `replicas`, examples or phases."
-    advice = advice if records > working else solver._advice(shapes, record)
+    advice = advice if records > solver._bytes(shapes, record) else solver._advice(shapes, record)
     refuse_if_too_large(working + records, advice)
     return shapes, marks, notes, working + records
 

@@ -1,6 +1,7 @@
 """How much a first solve compiles, and what a later one reuses. These are counts, not timings."""
 
 import dataclasses
+import os
 import re
 
 import jax
@@ -70,6 +71,13 @@ def test_the_stages_give_the_answer_of_one_program():
 
     for staged, whole in zip(solved(1), jax.jit(solved)(1), strict=True):
         np.testing.assert_allclose(staged, whole, atol=1e-5)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="it cannot be told here")
+def test_a_job_takes_no_more_threads_than_it_has_cores(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5, 6})
+    assert Eager(1e10)._threads(1e6) == 3
 
 
 @pytest.mark.parametrize("is_double", [False, True])
