@@ -126,10 +126,10 @@ def comparison(
     limit: Solution, widths: tuple[int, ...], finite: tuple[Solution, ...], outputs: Any = None
 ) -> Comparison:
     outputs = outputs or [solution.replicas.outputs for solution in finite]
-    noise = 0.0 if limit.outputs_stderr is None else np.mean(limit.outputs_stderr[1:] ** 2)
+    noise = 0.0 if limit.outputs_stderr is None else np.mean(np.square(limit.outputs_stderr)[1:])
     gaps, errors = [], []
     for width, found in zip(widths, outputs, strict=True):
-        apart = np.asarray(found - limit.outputs)[:, 1:]
+        apart = np.subtract(found, limit.outputs)[:, 1:]
         squares = np.mean(apart**2, axis=(1, 2, 3)) - noise
         if not squares.mean() > 0:
             raise ValueError(

@@ -28,9 +28,13 @@ class Estimate(eqx.Module):
             raise ValueError(f"`level` must lie between 0 and 1, not {level}")
         if self.stderr is None:
             raise ValueError("One replica has no error bar: solve with `replicas` of 2 or more")
-        reach = float(stdtrit(max(self.replicas - 1, 1), (1 + level) / 2)) * self.stderr
-        low, high = self._range or (None, None)
-        return jnp.clip(self.value - reach, low, high), jnp.clip(self.value + reach, low, high)
+        xp, (value, stderr, limits) = library_for((self.value, self.stderr, self._range))
+        reach = float(stdtrit(max(self.replicas - 1, 1), (1 + level) / 2)) * stderr
+        with np.errstate(invalid="ignore"):
+            ends = [
+                xp.clip(end, *limits or (-np.inf, np.inf)) for end in (value - reach, value + reach)
+            ]
+        return jnp.asarray(ends[0]), jnp.asarray(ends[1])
 
     def __float__(self) -> float:
         return float(self.value)

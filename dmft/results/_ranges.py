@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ..problem._arrays import library_for
+
 Range = tuple[Array | float, Array | float]
 Scores = dict[str, np.ndarray]
 
@@ -27,15 +29,21 @@ def range_of(
         drawn = {
             name: (rng.random(shape) < ones).astype(np.float32) for name, shape in shapes.items()
         }
-        return jnp.asarray(quantity(drawn), float)
+        xp, found = library_for(quantity(drawn))
+        return xp.asarray(found, jnp.result_type(float))
 
     try:
         with warnings.catch_warnings(action="ignore"):
             first, last, *mixed = [at_corner(ones) for ones in (0, 1, *[0.5] * _CORNERS)]
     except Exception:  # it reads something else too, or it is undefined at a corner
         return None
-    low, high, corners = jnp.minimum(first, last), jnp.maximum(first, last), jnp.asarray(mixed)
+    xp, (first, last, mixed) = library_for((first, last, mixed))
+    low, high, corners = xp.minimum(first, last), xp.maximum(first, last), xp.asarray(mixed)
     holds = (low < high) & ((low <= corners) & (corners <= high)).all(axis=0)
     if not is_bounded:
-        return jnp.where(holds & (first < last) & (first == 0), 0.0, -np.inf), np.inf
-    return jnp.where(holds, low, -np.inf), jnp.where(holds, high, np.inf)
+        low, high, holds = (
+            xp.zeros_like(low),
+            xp.full_like(high, np.inf),
+            holds & (first < last) & (first == 0),
+        )
+    return jnp.asarray(xp.where(holds, low, -np.inf)), jnp.asarray(xp.where(holds, high, np.inf))
