@@ -81,7 +81,13 @@ def assert_agree(a, b, name="outputs"):
     assert rms(first.value, second.value) < 3 * error
 
 
-# One shape for each solver, so that the tests that share these compile once.
+# Tests that share a size share its programs. Choose another only where the size is the point.
+SMALL = dmft.Causal(samples=256, replicas=2)  # for identities, which hold at any size
+SMALL_ITERATED = dmft.FixedPoint(samples=256, replicas=2)
+ONE_NETWORK = dmft.FiniteWidth(width=8, replicas=1)
+NARROW = dmft.FiniteWidth(width=32, replicas=2)
+WIDE = dmft.FiniteWidth(width=512, replicas=48)  # close enough to a deep network's limit
+WIDEST = dmft.FiniteWidth(width=16384, replicas=16)  # for one layer
 SOLVERS = dict(
     Causal=dmft.Causal(samples=512, replicas=8),
     FixedPoint=dmft.FixedPoint(samples=512, replicas=8),

@@ -15,7 +15,15 @@ QUICK_CODEGEN = (
     "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
+IS_KNOWN = jax.__version__.startswith("0.10.")  # an unknown flag aborts XLA
 WORTH_OPTIMIZING = 2e9  # multiply-adds
+
+
+class Vectorized:
+    """An effort for a program that runs many times: the newer code generator's tanh is faster."""
+
+    value = Effort.FULL.value
+    options = dict(xla_cpu_use_fusion_emitters=True) if IS_KNOWN else None
 
 
 def pytest_addoption(parser):
@@ -24,8 +32,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     flags = os.environ.get("XLA_FLAGS", "")
-    # An unknown flag aborts XLA, so they are set only where they are known.
-    if not config.option.default_compiler and jax.__version__.startswith("0.10."):
+    if not config.option.default_compiler and IS_KNOWN:
         os.environ["XLA_FLAGS"] = flags if QUICK_CODEGEN in flags else f"{flags} {QUICK_CODEGEN}"
     # Tracing makes millions of small objects, and a traceback for each operation.
     gc.set_threshold(200_000, 50, 50)
@@ -40,10 +47,11 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True, scope="session")
 def _shared_compilations(tmp_path_factory):
-    """Modules and workers compile many of the same programs, and every run starts without any."""
+    """Modules and workers compile many of the same programs. `DMFT_TEST_CACHE` lets runs share."""
     base = tmp_path_factory.getbasetemp()
     folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    folder = os.environ.get("DMFT_TEST_CACHE") or folder / "compiled"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -58,20 +66,23 @@ def _optimize_only_long_solves(request, monkeypatch):
     if request.config.option.default_compiler:
         return
     always = bool(request.node.get_closest_marker("optimized"))
-    work_of, run = _once.work_of, Eager._run
+    work_of, run, is_short = _once.work_of, Eager._run, not always
 
     def noted(*problem):
+        nonlocal is_short
         work = work_of(*problem)
-        jax.config.update("jax_disable_most_optimizations", not always and work < WORTH_OPTIMIZING)
+        is_short = not always and work < WORTH_OPTIMIZING
+        jax.config.update("jax_disable_most_optimizations", is_short)
         return work
 
     def with_little_effort(self, stage, effort, *arguments):
-        is_short = not always and self.work < WORTH_OPTIMIZING
         # Unoptimised, a kernel's product with a vector is 40 times slower.
         has_kernels = stage is corrected and arguments[0].arrays[1].size > 20_000
-        return run(
-            self, stage, Effort.LEAST if is_short and not has_kernels else effort, *arguments
-        )
+        if is_short and not has_kernels:
+            effort = Effort.LEAST
+        elif always and effort is Effort.FULL:
+            effort = Vectorized
+        return run(self, stage, effort, *arguments)
 
     jax.config.update("jax_disable_most_optimizations", not always)
     monkeypatch.setattr(_once, "work_of", noted)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cases import approx
+from cases import SOLVERS, approx
 from scipy.optimize import linprog, nnls
 
 import dmft
@@ -94,9 +94,7 @@ def test_a_kernel_stands_in_for_its_points():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "solver", [dmft.Causal(samples=512, replicas=2), dmft.FiniteWidth(replicas=4)]
-)
+@pytest.mark.parametrize("solver", [SOLVERS["Causal"], dmft.FiniteWidth(replicas=4)])
 def test_rich_training_raises_a_layers_capacity(solver):
     task = dmft.data.permuted(dmft.data.load("digits", normalize=True), num_tasks=1, per_class=6)
     training = dmft.GradientDescent(learning_rate=2, steps=100, loss="cross_entropy")

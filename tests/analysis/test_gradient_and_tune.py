@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import DESCENT, ENDS, approx, random_tasks, reference
+from cases import DESCENT, ENDS, SMALL, approx, random_tasks, reference
 
 import dmft
 from dmft.analysis import average, forgetting
@@ -12,6 +12,7 @@ from dmft.theories import similarity
 
 TASKS = random_tasks()
 LINEAR = dmft.MLP(activation="linear")
+LAZY, WHITE = dmft.MLP(activation="linear", richness=0), dmft.data.similar(similarity=0)[0]
 QUIET = dict(solver=dmft.Exact(), progress=False)
 
 
@@ -25,9 +26,7 @@ def similar(rho):
 
 def one_step(rate):
     """With Kˣ = I the NTK is 2, so a rate of P / 2 = 2 fits in a single step."""
-    task = dmft.data.similar(similarity=0)[0]
-    training = dmft.GradientDescent(learning_rate=rate, steps=1)
-    return dmft.MLP(activation="linear", richness=0), task, training
+    return LAZY, WHITE, dmft.GradientDescent(learning_rate=rate, steps=1)
 
 
 @pytest.mark.slow
@@ -162,7 +161,7 @@ def test_the_final_score_is_on_fresh_draws_with_an_error_bar():
     def problem(richness):
         return dmft.MLP(activation="tanh", richness=richness), TASKS, DESCENT
 
-    solver = dmft.Causal(samples=256, replicas=2)
+    solver = SMALL
     tuned = dmft.tune(average, problem, 0.3, bounds="positive", steps=8, solver=solver)
     assert tuned.solution.num_replicas == 16
     assert tuned.improvement.interval()[0] > 0

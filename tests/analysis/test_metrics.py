@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from cases import DESCENT, approx, random_tasks
+from cases import DESCENT, SMALL, SOLVERS, approx, random_tasks
 
 import dmft
 from dmft.analysis import average, feature_evolution, forgetting, forgetting_rate, learning
@@ -29,7 +29,7 @@ def test_scores_of_a_solution_on_held_out_digits():
     digits = dmft.data.load("digits", normalize=True)
     tasks = dmft.data.split(digits, classes=[[0, 1], [2, 3]], per_class=5, test_per_class=20)
     training = dmft.GradientDescent(learning_rate=1, steps=40, loss="cross_entropy")
-    solution = dmft.solve(dmft.MLP(), tasks, training, dmft.Causal(samples=512, replicas=4))
+    solution = dmft.solve(dmft.MLP(), tasks, training, SOLVERS["Causal"])
     guesses = np.argmax(solution.test_outputs[np.array(solution.phase_ends)], axis=-1)
     right = guesses == np.concatenate([task.test.labels for task in tasks])
     accuracy = right.reshape(2, 2, 40).mean(axis=-1)
@@ -58,7 +58,7 @@ def test_forgetting_of_one_task_is_undefined():
 @pytest.mark.slow
 def test_feature_evolution_is_one_less_the_cka_of_the_features():
     record = dmft.Record(per_phase=2, kernels=True, samples=256)
-    solver = dmft.Causal(samples=256, replicas=2)
+    solver = SMALL
     rich, lazy = (
         dmft.solve(dmft.MLP(richness=richness), random_tasks(), DESCENT, solver, record=record)
         for richness in (2, 0)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ENDS
+from cases import ENDS, ONE_NETWORK
 from PIL import Image
 
 import dmft
@@ -69,7 +69,7 @@ def test_a_sequence_keeps_the_channels_where_they_are(sequence, shape, axis):
 
 def test_a_convolution_finds_the_channels():
     training = dmft.GradientDescent(learning_rate=0.1, steps=2)
-    solver, network = dmft.FiniteWidth(width=4, replicas=1), dmft.CNN(depth=1, batch_norm=False)
+    solver, network = ONE_NETWORK, dmft.CNN(depth=1, batch_norm=False)
     tasks = both_layouts((8, 8, 3))
     last, first = (dmft.solve(network, task, training, solver, record=ENDS) for task in tasks)
     np.testing.assert_allclose(first.test_outputs, last.test_outputs, atol=1e-6)

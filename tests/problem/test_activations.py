@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import ONE_NETWORK
 from scipy.special import erf
 
 import dmft
@@ -89,7 +90,7 @@ def test_a_spelling_is_known_under_jit_and_in_float64():
 def test_a_network_with_flaxs_gelu_keeps_its_checkpoint(tmp_path):
     network, task = dmft.MLP(activation=jax.nn.gelu), dmft.Task(np.eye(3), np.ones(3))
     training = dmft.GradientDescent(learning_rate=0.5, steps=2)
-    solver, record = dmft.FiniteWidth(width=4, replicas=1), dmft.Record(checkpoint=True)
+    solver, record = ONE_NETWORK, dmft.Record(checkpoint=True)
     solution = dmft.solve(network, task, training, solver, record=record)
     solution.save(tmp_path / "run.nc")
     loaded = dmft.Solution.load(tmp_path / "run.nc")

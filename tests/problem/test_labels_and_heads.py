@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas
 import pytest
-from cases import ENDS
+from cases import ENDS, ONE_NETWORK
 
 import dmft
 
@@ -98,7 +98,7 @@ def test_a_data_frames_columns_go_by_name():
         dmft.Task(x, y, test=(frame[list("abd")], y))
     with pytest.raises(ValueError, match="in another order"):
         lazily([task, dmft.Task(x[list("cab")], y)])
-    solver, keep = dmft.FiniteWidth(width=8, replicas=1), dmft.Record(checkpoint=True)
+    solver, keep = ONE_NETWORK, dmft.Record(checkpoint=True)
     solution = dmft.solve(dmft.MLP(), task, LONG, solver, record=keep)
     found = dmft.predict(solution, x[list("bca")]).value
     np.testing.assert_allclose(found, solution.outputs[-1], atol=1e-5)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import DESCENT, ENDS, random_tasks
+from cases import DESCENT, ENDS, ONE_NETWORK, random_tasks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -56,7 +56,7 @@ NEEDS_A_KEY = optax.GradientTransformation(lambda w: (), lambda g, state, w, *, 
 def test_what_jax_cannot_trace_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         training = dmft.GradientDescent(steps=4, **options)
-        dmft.solve(dmft.MLP(), random_tasks(), training, dmft.FiniteWidth(width=4))
+        dmft.solve(dmft.MLP(), random_tasks(), training, ONE_NETWORK)
 
 
 @settings(deadline=None, derandomize=True, database=None)

@@ -4,6 +4,7 @@ on_devices.py                  4 virtual devices
 on_devices.py PORT NUMBER      one of 2 processes, with a device each
 """
 
+import gc
 import re
 import sys
 
@@ -15,7 +16,10 @@ import dmft
 
 distributed = len(sys.argv) > 1
 jax.config.update("jax_num_cpu_devices", 1 if distributed else 4)
-jax.config.update("jax_disable_most_optimizations", True)  # to compile sooner
+# These three only save time, as in conftest.py.
+jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000, 50, 50)
 if distributed:
     address = f"127.0.0.1:{sys.argv[1]}"
     jax.distributed.initialize(
@@ -47,32 +51,39 @@ def slope_through_crossings(richness):
     return jax.grad(of_rates)(np.full(16, 0.4, np.float32)).sum()
 
 
+def mesh_of(**axes):
+    return jax.set_mesh(Mesh(np.reshape(jax.devices(), [*axes.values()]), tuple(axes)))
+
+
 def check(function, **axes):
     alone = np.array(function(0.7))
-    with jax.set_mesh(Mesh(np.reshape(jax.devices(), [*axes.values()]), tuple(axes))):
+    with mesh_of(**axes):
         np.testing.assert_allclose(np.array(function(0.7)), alone, rtol=1e-3)
 
 
-causal = dmft.Causal(samples=384, replicas=4)
-if distributed:
-    check(jax.value_and_grad(lambda richness: loss(richness, causal)), replicas=2)
-    check(lambda richness: loss(richness, causal), samples=2)
-else:
-    both = dict(replicas=2, samples=2)
-    check(jax.value_and_grad(lambda richness: loss(richness, causal)), **both)
-    check(slope_through_crossings, **both)
-    check(lambda richness: loss(richness, causal, 2), **both)
-    check(lambda richness: loss(richness, dmft.FixedPoint(samples=384, replicas=2)), **both)
-    check(lambda richness: loss(richness, dmft.FiniteWidth(width=64, replicas=2), 2), **both)
+def plain(richness):
+    return loss(richness, causal)
 
+
+causal = dmft.Causal(samples=384, replicas=4)
+axes = dict(replicas=2) if distributed else dict(replicas=2, samples=2)
+near, far = (plain(0.7 + step) - plain(0.7 - step) for step in (0.05, 0.1))
+expected = np.array([plain(0.7), (8 * near - far) / 0.6])  # a difference of fourth order
+with mesh_of(**axes):
+    compiled = jax.jit(jax.value_and_grad(plain)).lower(0.7).compile()
+    np.testing.assert_allclose(np.array(compiled(0.7)), expected, rtol=1e-3)
+if distributed:
+    check(plain, samples=2)
+else:
     # The work is really divided: the loops carry one replica's half of the samples.
-    with jax.set_mesh(Mesh(np.reshape(jax.devices(), (2, 2)), tuple(both))):
-        text = jax.jit(lambda richness: loss(richness, causal)).lower(0.7).compile().as_text()
-    assert re.search(r"f32\[1,4,192\].* while\(", text)
+    assert re.search(r"f32\[1,4,192\].* while\(", compiled.as_text())
+    check(slope_through_crossings, **axes)
+    check(lambda richness: loss(richness, causal, 2), **axes)
+    check(lambda richness: loss(richness, dmft.FixedPoint(samples=384, replicas=2)), **axes)
+    check(lambda richness: loss(richness, dmft.FiniteWidth(width=64, replicas=2), 2), **axes)
 
 values = np.array([0.0, 0.3, 0.6, 1.0], np.float32)
-sweep = jax.jit(jax.vmap(lambda richness: loss(richness, causal)))
-alone = np.array(sweep(values))
+sweep, alone = jax.jit(jax.vmap(plain)), np.array([plain(value) for value in values])
 mesh = Mesh(np.reshape(jax.devices(), (2, -1)), ("points", "replicas"))
 with jax.set_mesh(mesh):
     found = sweep(jax.device_put(values, NamedSharding(mesh, PartitionSpec("points"))))

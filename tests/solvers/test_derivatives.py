@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import ENDS, approx, needs_mnist, random_tasks, reference
+from cases import ENDS, WIDEST, approx, needs_mnist, random_tasks, reference
 
 import dmft
 from dmft.methods import AGEM, DER, EWC, MAS, SI, KernelAnchor, LwF
@@ -27,7 +27,7 @@ def loss(rates, derivative=None, solver=SMALL, network=dmft.MLP(), **training): 
 
 
 def slope_of_real_networks(found, rates, along):
-    real = functools.partial(found, solver=dmft.FiniteWidth(width=16384, replicas=16))
+    real = functools.partial(found, solver=WIDEST)
     return (real(rates + 0.1 * along) - real(rates - 0.1 * along)) / 0.2
 
 
@@ -216,6 +216,7 @@ def test_adam_and_a_method_where_a_weights_gradient_is_exactly_zero(method):
 
 @pytest.mark.slow
 @needs_mnist
+@pytest.mark.optimized
 def test_crossings_stay_bounded_where_similar_examples_cross_together():
     """On the paper's images at a high rate, uncapped boundary terms reach 10⁸."""
     _, (_, tasks, _) = reference("paper_mnist")

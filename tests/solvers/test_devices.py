@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, random_tasks, reference, reference_error
+from cases import DESCENT, ENDS, SMALL, SMALL_ITERATED, random_tasks, reference, reference_error
 
 import dmft
 from dmft.problem._assembly import assemble
@@ -54,9 +54,9 @@ def test_explicit_axes_are_refused():
 @pytest.mark.parametrize(
     ("solver", "depth"),
     [
-        (dmft.Causal(samples=256, replicas=2), 2),
-        (dmft.FixedPoint(samples=256, replicas=2), 1),
-        (dmft.FixedPoint(samples=256, replicas=2), 2),
+        (SMALL, 2),
+        (SMALL_ITERATED, 1),
+        (SMALL_ITERATED, 2),
     ],
 )
 def test_a_solve_and_its_gradient_lower_for_accelerators(solver, depth, platform, monkeypatch):
@@ -110,6 +110,14 @@ def test_replicas_side_by_side_as_on_an_accelerator_meet_a_reference(monkeypatch
 def test_an_accelerator_takes_equal_groups_of_replicas(replicas, fitting, group, monkeypatch):
     monkeypatch.setattr(_sharding, "on_cpu", lambda: False)
     assert _sharding.group_size(replicas, _sharding._BUSY / fitting) == group
+
+
+@pytest.mark.parametrize(
+    ("replicas", "size", "group"), [(16, 1e4, 1), (256, 2e4, 16), (256, 1e6, 1)]
+)
+def test_a_cpu_groups_only_many_tiny_replicas(replicas, size, group, monkeypatch):
+    monkeypatch.setattr(_sharding, "on_cpu", lambda: True)
+    assert _sharding.group_size(replicas, size) == group
 
 
 def test_an_accelerator_is_not_refused_replicas_that_fit_one_at_a_time(monkeypatch):

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, random_tasks, reference, rms
+from cases import DESCENT, ENDS, SOLVERS, random_tasks, reference, rms
 
 import dmft
 from dmft.results._estimate import jackknife
@@ -94,7 +94,7 @@ def test_a_limit_pools_outputs_and_real_networks_pool_losses():
     def first_loss(outputs):
         return 0.5 * np.mean((outputs[..., :4, :] - tasks[0].y) ** 2, axis=(-2, -1))
 
-    limit = dmft.solve(dmft.MLP(), tasks, DESCENT, dmft.Causal(samples=64, replicas=5))
+    limit = dmft.solve(dmft.MLP(), tasks, DESCENT, SOLVERS["Causal"])
     np.testing.assert_allclose(limit.loss[:, 0], first_loss(limit.outputs), atol=1e-6)
     finite = dmft.solve(dmft.MLP(), tasks, DESCENT, dmft.FiniteWidth(width=64, replicas=5))
     losses = first_loss(np.asarray(finite.replicas.outputs))

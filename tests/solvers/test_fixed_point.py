@@ -5,18 +5,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, reference, reference_error, rms
+from cases import (
+    DESCENT,
+    ENDS,
+    SOLVERS,
+    approx,
+    assert_agree,
+    random_tasks,
+    reference,
+    reference_error,
+    rms,
+)
 
 import dmft
 
-SMALL = dict(samples=512, replicas=4)
+SIZE = dict(samples=512, replicas=8)  # those of SOLVERS, for the same draws
 LONG = dmft.GradientDescent(learning_rate=0.4, steps=60)
 
 
 def test_the_same_draws_give_causals_answer_to_the_tolerance():
     problem = dmft.MLP(activation="tanh", richness=2), random_tasks(), LONG
-    iterated = dmft.solve(*problem, dmft.FixedPoint(residual_tolerance=1e-5, **SMALL))
-    causal = dmft.solve(*problem, dmft.Causal(**SMALL))
+    iterated = dmft.solve(*problem, dmft.FixedPoint(residual_tolerance=1e-5, **SIZE))
+    causal = dmft.solve(*problem, SOLVERS["Causal"])
     assert np.abs(iterated.replicas.outputs - causal.replicas.outputs).max() < 1e-4
     residuals = iterated.stats["residuals"]
     assert residuals[:, 0].min() > 1e-2
@@ -26,11 +36,11 @@ def test_the_same_draws_give_causals_answer_to_the_tolerance():
 @pytest.mark.slow
 def test_windows_shrink_where_a_long_one_fails():
     problem = dmft.MLP(richness=4), random_tasks(), LONG
-    rigid = dmft.FixedPoint(window=60, adapt=False, max_iterations=8, **SMALL)
+    rigid = dmft.FixedPoint(window=60, adapt=False, max_iterations=8, **SIZE)
     with pytest.raises(dmft.SolveError, match=r"did not converge at step 0 of task 0.*Causal"):
         dmft.solve(*problem, rigid)
     adapted = dmft.solve(*problem, dataclasses.replace(rigid, adapt=True))
-    causal = dmft.solve(*problem, dmft.Causal(**SMALL))
+    causal = dmft.solve(*problem, SOLVERS["Causal"])
     assert adapted.stats["rejected_windows"].min() > 0
     assert rms(adapted.outputs, causal.outputs) < rms(causal.outputs_stderr)
 
@@ -72,7 +82,7 @@ def test_a_subclass_adds_a_term(solver):
                 first + rate * (np.outer(force, readout) - strength * (first - np.eye(11)[:10])),
                 readout + rate * (force @ first - strength * (readout - np.eye(11)[10])),
             )
-    solver = solver(equations=Anchored(jnp.array(strength)), **SMALL)
+    solver = solver(equations=Anchored(jnp.array(strength)), **SIZE)
     solution = dmft.solve(dmft.MLP(activation="linear"), tasks, DESCENT, solver, record=ENDS)
     np.testing.assert_allclose(solution.outputs[-1, :, 0], x @ first @ readout, atol=3e-4)
 
@@ -140,16 +150,14 @@ def test_the_grid_of_a_flow_is_of_second_order_and_has_a_gradient():
         network, flow = dmft.MLP(activation="tanh"), dmft.GradientFlow(duration=duration)
         return dmft.solve(network, random_tasks(), flow, solver, record=ENDS).loss_matrix[-1, 0]
 
-    truth = old_loss(4.0, dmft.Causal(**SMALL))
-    coarse, fine = (
-        dmft.FixedPoint(flow_steps=n, residual_tolerance=1e-5, **SMALL) for n in (8, 24)
-    )
+    truth = old_loss(4.0, SOLVERS["Causal"])
+    coarse, fine = (dmft.FixedPoint(flow_steps=n, residual_tolerance=1e-5, **SIZE) for n in (8, 24))
     value, slope = jax.value_and_grad(old_loss)(4.0, fine)
     assert abs(value - truth) < abs(old_loss(4.0, coarse) - truth) / 6
-    above, below = (old_loss(duration, dmft.Causal(**SMALL)) for duration in (4.2, 3.8))
+    above, below = (old_loss(duration, SOLVERS["Causal"]) for duration in (4.2, 3.8))
     assert float(slope) == pytest.approx(float(above - below) / 0.4, rel=0.03)
     with pytest.raises(ValueError, match="pass the `flow_steps`"):
-        jax.jit(lambda duration: old_loss(duration, dmft.FixedPoint(**SMALL)))(4.0)
+        jax.jit(lambda duration: old_loss(duration, dmft.FixedPoint(**SIZE)))(4.0)
 
 
 def test_a_problem_too_large_for_two_time_kernels_is_refused():

@@ -11,7 +11,7 @@ import optax
 import pandas
 import pytest
 import xarray
-from cases import ENDS, random_tasks, rms
+from cases import ENDS, NARROW, SMALL_ITERATED, random_tasks, rms
 
 import dmft
 from dmft.solvers._continuing import checkpoint_of
@@ -19,7 +19,6 @@ from dmft.solvers._continuing import checkpoint_of
 STORED = pathlib.Path(__file__).parents[1] / "stored"
 slow = pytest.mark.slow
 KEEP = dmft.Record(per_phase=1, checkpoint=True)
-FINITE = dmft.FiniteWidth(width=32, replicas=2)
 
 
 def in_two_solves(network, training, solver, **options):
@@ -32,9 +31,9 @@ def in_two_solves(network, training, solver, **options):
 @pytest.mark.parametrize(
     ("depth", "solver", "terms"),
     [
-        (1, FINITE, dict(optimizer=optax.adam(optax.linear_schedule(0.3, 0.1, 12)), batch_size=3)),
-        pytest.param(2, FINITE, dict(momentum=0.8), marks=slow),
-        pytest.param(1, dmft.FixedPoint(samples=256, replicas=2), dict(momentum=0.8), marks=slow),
+        (1, NARROW, dict(optimizer=optax.adam(optax.linear_schedule(0.3, 0.1, 12)), batch_size=3)),
+        pytest.param(2, NARROW, dict(momentum=0.8), marks=slow),
+        pytest.param(1, SMALL_ITERATED, dict(momentum=0.8), marks=slow),
         pytest.param(2, dmft.Causal(samples=512, replicas=2), dict(momentum=0.8), marks=slow),
     ],
 )
@@ -58,9 +57,9 @@ def test_a_phase_cut_in_two_goes_on_through_its_minibatches(seed):
     network, task = dmft.MLP(activation="tanh"), random_tasks((7,))
     half = dmft.GradientDescent(learning_rate=0.3, steps=5, batch_size=2, seed=seed)
     whole = dataclasses.replace(half, steps=10)
-    start = dmft.solve(network, task, half, FINITE, record=KEEP)
+    start = dmft.solve(network, task, half, NARROW, record=KEEP)
     found = dmft.solve(network, task, half, record=ENDS, start=start).replicas.outputs
-    expected = dmft.solve(network, task, whole, FINITE, record=ENDS).replicas.outputs
+    expected = dmft.solve(network, task, whole, NARROW, record=ENDS).replicas.outputs
     np.testing.assert_allclose(found[:, -1], expected[:, -1], atol=1e-5)
 
 
@@ -72,7 +71,7 @@ def test_metrics_and_a_buffer_reach_back_through_several_solves_and_files(tmp_pa
 
     def solve(phases, start=None):
         training = dmft.GradientDescent(phases=phases, **terms)
-        return dmft.solve(network, tasks, training, FINITE, record=KEEP, start=start)
+        return dmft.solve(network, tasks, training, NARROW, record=KEEP, start=start)
 
     one, last = solve([0, 1, 0, 2]), None
     for phases in ([0, 1], [0], [2]):
@@ -90,7 +89,7 @@ def test_metrics_and_a_buffer_reach_back_through_several_solves_and_files(tmp_pa
 def test_forgetting_after_fine_tuning_is_measured_from_the_start():
     network, tasks = dmft.MLP(activation="tanh"), random_tasks()
     training = dmft.GradientDescent(learning_rate=0.1, steps=2)
-    start = dmft.solve(network, tasks[0], training, FINITE, record=KEEP)
+    start = dmft.solve(network, tasks[0], training, NARROW, record=KEEP)
     tuning = dataclasses.replace(training, phases=[0])
 
     def forgetting(rate):
@@ -115,7 +114,7 @@ def test_columns_and_classes_are_matched_by_name(tmp_path):
         return dmft.data.read(tmp_path / "a.csv", target="kind", **options)
 
     network, training = dmft.MLP(), dmft.GradientDescent(learning_rate=0.3, steps=2)
-    start = dmft.solve(network, read(table), training, FINITE, record=KEEP)
+    start = dmft.solve(network, read(table), training, NARROW, record=KEEP)
     start, part = saved_and_loaded(start, tmp_path), table[table.kind != "ant"]
     plain = dmft.Task(part.to_numpy()[:, :3], labels=part.kind, classes=["ant", "bee", "cat"])
     expected, found = (
@@ -137,7 +136,7 @@ def test_a_state_of_another_kind_is_refused():
     network, tasks = dmft.MLP(activation="tanh"), random_tasks()
     adam, others = optax.adam(0.1), [dict(optimizer=optax.sgd(0.1, 0.9)), dict(momentum=0.9)]
     training = dmft.GradientDescent(optimizer=adam, steps=2)
-    start = dmft.solve(network, tasks, training, FINITE, record=KEEP)
+    start = dmft.solve(network, tasks, training, NARROW, record=KEEP)
     for terms in others:
         other = dmft.GradientDescent(learning_rate=0.1, steps=2, **terms)
         with pytest.raises(ValueError, match="`keep_optimizer_state` needs"):
@@ -189,10 +188,10 @@ SMALL = dmft.Causal(samples=32, replicas=2)
     ("network", "solver", "terms"),
     [
         (dmft.MLP(), SMALL, dict(momentum=0.5)),
-        (dmft.CNN(depth=1, batch_norm=True), FINITE, dict(batch_size=2, optimizer=optax.adam(0.1))),
+        (dmft.CNN(depth=1, batch_norm=True), NARROW, dict(batch_size=2, optimizer=optax.adam(0.1))),
         (dmft.MLP(depth=2), dmft.Causal(samples=1024, replicas=2), {}),
         (dmft.MLP(), SMALL, dict(method=dmft.methods.AGEM(2))),
-        (dmft.MLP(depth=2, activation="tanh"), dmft.FixedPoint(samples=256, replicas=2), {}),
+        (dmft.MLP(depth=2, activation="tanh"), SMALL_ITERATED, {}),
     ],
 )
 def test_a_file_holds_no_examples_and_its_checkpoint_is_the_same(network, solver, terms, tmp_path):
@@ -223,7 +222,7 @@ def test_a_file_holds_no_examples_and_its_checkpoint_is_the_same(network, solver
 def test_a_checkpoint_asks_for_the_users_code_again(tmp_path):
     training, (task,) = dmft.GradientDescent(learning_rate=0.1, steps=1), random_tasks((4,))
     network = dmft.MLP(activation=jnp.sin)
-    solution = dmft.solve(network, task, training, FINITE, record=KEEP)
+    solution = dmft.solve(network, task, training, NARROW, record=KEEP)
     loaded = saved_and_loaded(solution, tmp_path)
     found = dmft.predict(loaded, task.x, network=dmft.MLP(activation=lambda h: jnp.sin(h)))
     np.testing.assert_allclose(found.value, solution.outputs[-1], atol=1e-6)
@@ -244,7 +243,7 @@ def test_format_version_2_predicts_what_it_did():
 def stored_checkpoints():
     training = dmft.GradientDescent(learning_rate=0.2, steps=3, momentum=0.5, weight_decay=0.1)
     problem = dmft.MLP(depth=2, activation="tanh"), random_tasks((2, 2), 3), training
-    solvers = dict(causal=dmft.Causal(samples=64, replicas=2), finite=FINITE)
+    solvers = dict(causal=dmft.Causal(samples=64, replicas=2), finite=NARROW)
     return {name: dmft.solve(*problem, solver, record=KEEP) for name, solver in solvers.items()}
 
 

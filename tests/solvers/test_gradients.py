@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, approx, random_tasks
+from cases import DESCENT, ENDS, NARROW, approx, random_tasks
 
 import dmft
 
@@ -85,7 +85,7 @@ def case(name, *marks, **options):
     [
         case("Causal", slow, solver=CAUSAL),
         case("FixedPoint", slow, solver=dmft.FixedPoint(residual_tolerance=1e-13, **SMALL)),
-        case("FiniteWidth", slow, solver=dmft.FiniteWidth(width=32, replicas=2), depth=2),
+        case("FiniteWidth", slow, solver=NARROW, depth=2),
         case("lazy", solver=dmft.Exact(), richness=0),
         case("lazy Causal", slow, solver=CAUSAL, richness=0),
         case("linear", slow, solver=dmft.Exact(), activation="linear", depth=2),
@@ -99,9 +99,7 @@ def case(name, *marks, **options):
             depth=2,
         ),
         case("Causal flow", slow, solver=CAUSAL, flow="reverse"),
-        case(
-            "FiniteWidth flow", slow, solver=dmft.FiniteWidth(width=32, replicas=2), flow="reverse"
-        ),
+        case("FiniteWidth flow", slow, solver=NARROW, flow="reverse"),
         case("lazy relu flow", slow, solver=dmft.Exact(), richness=0, activation="relu", flow=True),
     ],
 )

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ENDS, approx, reference, rms
+from cases import ENDS, WIDEST, approx, reference, rms
 from jax.scipy.stats import norm
 
 import dmft
@@ -27,7 +27,7 @@ def loss(richness=1.0, rates=0.5, solver=None, tasks=TASKS, derivative=None, **n
         {},
         pytest.param(dict(solver=dmft.FixedPoint()), marks=slow),
         pytest.param(dict(activation=Activation(jax.nn.relu, "custom", True)), marks=slow),
-        pytest.param(dict(solver=dmft.FiniteWidth(width=16384, replicas=16)), marks=slow),
+        pytest.param(dict(solver=WIDEST), marks=slow),
     ],
 )
 def test_the_reference_derivative(options):
@@ -43,7 +43,7 @@ def test_the_same_under_jit_vmap_and_jvp():
     backward = jax.jit(jax.vmap(jax.grad(loss)))(points)
     forward = jax.jvp(loss, (1.0,), (1.0,))[1]
     # Neurons stick at the kink, so the loss grows as |γ|, and not as γ².
-    real = dmft.FiniteWidth(width=16384, replicas=16)
+    real = WIDEST
     assert backward[0] == approx(
         (loss(0.02, solver=real) - loss(0.0, solver=real)) / 0.02, rel=0.15
     )
@@ -52,6 +52,7 @@ def test_the_same_under_jit_vmap_and_jvp():
 
 
 @slow
+@pytest.mark.optimized
 def test_smoothing_gives_the_derivative_of_the_smoothed_relu():
     def of_targets(y, **options):
         tasks = [dmft.Task(task.x, part) for task, part in zip(TASKS, y, strict=True)]

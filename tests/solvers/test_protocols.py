@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, rms
+from cases import DESCENT, ENDS, SMALL, SOLVERS, approx, assert_agree, random_tasks, rms
 
 import dmft
 from dmft.problem._assembly import assemble
@@ -106,7 +106,8 @@ def test_real_networks_follow_the_definition():
         (1, dmft.Causal()),
         (1, dmft.FixedPoint()),
         (3, dmft.Causal()),
-        (3, dmft.FixedPoint(replicas=8)),
+        (2, dmft.FixedPoint(replicas=8)),
+        pytest.param(3, dmft.FixedPoint(replicas=8), marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_limit_follows_real_networks(depth, solver):
@@ -135,7 +136,7 @@ def test_momentum_and_pull_at_richness_zero():
         for _ in range(15):
             v = 0.8 * v + ntk[:, rows] @ (y - f)[rows] / 4 - 0.1 * phase * (f - anchor)
             f = f + 0.3 * v
-    for solver in (dmft.Exact(), dmft.Causal(samples=256, replicas=3)):
+    for solver in (dmft.Exact(), SOLVERS["Causal"]):
         np.testing.assert_allclose(
             dmft.solve(lazy, tasks, training, solver).outputs[-1], f, atol=1e-4
         )
@@ -144,8 +145,8 @@ def test_momentum_and_pull_at_richness_zero():
 @pytest.mark.parametrize(
     ("depth", "solver"),
     [
-        (1, dmft.Causal(samples=512, replicas=4)),
-        pytest.param(1, dmft.FixedPoint(samples=512, replicas=4), marks=slow),
+        (1, SOLVERS["Causal"]),
+        pytest.param(1, SOLVERS["FixedPoint"], marks=slow),
         pytest.param(2, dmft.FixedPoint(replicas=2), marks=slow),
         pytest.param(2, dmft.FiniteWidth(width=128), marks=slow),
     ],
@@ -166,7 +167,7 @@ def test_gradients_in_the_terms_match_finite_differences():
             names = ("momentum", "weight_decay", "pull", "stop_loss")
             terms = dict(zip(names, values[:4], strict=True), layer_rates=values[4:])
             training = dmft.GradientDescent(learning_rate=0.2, steps=20, batch_size=3, **terms)
-            solver = dmft.Causal(samples=64, replicas=1)
+            solver = SMALL
             problem = dmft.MLP(activation="tanh"), random_tasks(), training
             return dmft.solve(*problem, solver, record=ENDS).loss_matrix[-1].sum()
 
@@ -190,12 +191,13 @@ def test_going_on_from_a_checkpoint_is_one_longer_training(depth, inputs, solver
     """With 5 inputs, the neurons carry fields for one task and weights for two."""
     network, tasks = dmft.MLP(depth=depth, activation="tanh"), random_tasks(inputs=inputs)
     training = dmft.GradientDescent(learning_rate=0.5, steps=8, pull=0.1)
-    whole = dmft.solve(network, tasks, training, solver, record=ENDS)
+    # Two-time kernels solve the past again, on new noise, so Causal is as good a yardstick.
+    anew = depth > 1 and isinstance(solver, dmft.FixedPoint)
+    yardstick = dmft.Causal(replicas=8) if anew else solver
+    whole = dmft.solve(network, tasks, training, yardstick, record=ENDS)
     first = dmft.solve(network, tasks[0], training, solver, record=KEEP)
     second = dmft.solve(network, tasks[1], training, record=KEEP, start=first)
     found = dmft.predict(second, np.concatenate([task.x for task in tasks]))
-    # Two-time kernels solve the past again, on new noise.
-    anew = depth > 1 and isinstance(solver, dmft.FixedPoint)
     assert rms(found.value[4:], second.outputs[-1]) < (4 * rms(found.stderr) if anew else 1e-4)
     error = np.hypot(rms(found.stderr), rms(whole.outputs_stderr[-1]))
     assert rms(found.value, whole.outputs[-1]) < 3 * error < 0.1

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import DESCENT, ENDS, approx, assert_agree, random_tasks, rms
+from cases import DESCENT, ENDS, WIDE, approx, assert_agree, random_tasks, rms
 
 import dmft
 
@@ -72,7 +72,7 @@ def test_depth(activation, skip, solver):
     network = dmft.MLP(depth=3, activation=activation, skip=skip, **SCALES)
     training = dmft.GradientDescent(learning_rate=0.15, steps=10)
     problem = network, random_tasks((3, 3), outputs=2, test=2), training
-    finite = dmft.solve(*problem, dmft.FiniteWidth(width=512, replicas=48), record=FULL)
+    finite = dmft.solve(*problem, WIDE, record=FULL)
     assert_all_agree(dmft.solve(*problem, solver, record=FULL), finite)
 
 
@@ -107,16 +107,18 @@ def test_a_real_network_is_smooth_down_to_richness_zero():
 
 @slow
 @pytest.mark.parametrize(
-    ("depth", "activation"),
-    [(1, "relu"), (3, "tanh"), (3, "relu")],
+    ("depth", "activation", "middle"),
+    # Three ReLU layers of width 32 are still far from the asymptote: the slope from there is −0.6.
+    [(1, "relu", 128), (3, "tanh", 128), (3, "relu", 256)],
 )
-def test_the_gap_falls_as_the_root_of_the_width(depth, activation):
+def test_the_gap_falls_as_the_root_of_the_width(depth, activation, middle):
     network = dmft.MLP(depth=depth, activation=activation)
-    comparison = dmft.compare(network, random_tasks(), DESCENT, widths=(64, 256, 1024), replicas=32)
+    widths = middle // 4, middle, 4 * middle
+    comparison = dmft.compare(network, random_tasks(), DESCENT, widths=widths, replicas=32)
     assert comparison.rate.stderr < 0.04
     assert abs(comparison.rate.value + 0.5) < 3 * comparison.rate.stderr
-    assert comparison.width_for(float(comparison.gap.value[1])) == approx(256, rel=0.3)
-    assert "1,024" in str(comparison)
+    assert comparison.width_for(float(comparison.gap.value[1])) == approx(middle, rel=0.3)
+    assert f"{widths[-1]:,}" in str(comparison)
 
 
 @functools.cache

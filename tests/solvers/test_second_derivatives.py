@@ -2,7 +2,7 @@
 
 import jax
 import pytest
-from cases import DESCENT, ENDS, approx, random_tasks
+from cases import DESCENT, ENDS, ONE_NETWORK, approx, random_tasks
 
 import dmft
 
@@ -16,7 +16,7 @@ def loss(richness, solver, activation="tanh", training=DESCENT):
     ("solver", "activation"),
     [
         (dmft.Exact(), "tanh"),
-        pytest.param(dmft.FiniteWidth(width=8, replicas=1), "tanh", marks=pytest.mark.slow),
+        pytest.param(ONE_NETWORK, "tanh", marks=pytest.mark.slow),
         pytest.param(dmft.Causal(samples=8, replicas=1), "relu", marks=pytest.mark.slow),
     ],
 )

@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, random_tasks, rms
+from cases import DESCENT, ENDS, SMALL, SOLVERS, random_tasks, rms
 
 import dmft
 from dmft.solvers import _compiled
 from dmft.solvers._compiled import bounded_jit
 
-SOLVER = dmft.Causal(samples=512, replicas=8)
+SOLVER = SOLVERS["Causal"]
 TASKS = random_tasks()
 
 
@@ -96,17 +96,17 @@ def test_a_flow_that_runs_out_of_steps_says_so():
 CROWDED = """
 import mmap, sys, jax, dmft
 
-def loss(richness, steps):
-    training, solver = dmft.GradientDescent(learning_rate=0.1, steps=steps), dmft.Causal(samples=64)
-    tasks = dmft.data.similar(similarity=0.5)
-    return dmft.solve(dmft.MLP(richness=richness), tasks, training, solver).loss[-1, 0]
+def loss(richness, examples):
+    task = dmft.Task([[1.0, -1.0]] * examples, [1.0] * examples)
+    training, solver = dmft.GradientDescent(learning_rate=0.1, steps=2), dmft.Exact()
+    return dmft.solve(dmft.MLP(richness=richness), task, training, solver).loss[-1, 0]
 
-first = loss(1.0, 2)
+first = loss(0.0, 1)
 free = int(sys.argv[1]) - len(open("/proc/self/maps").readlines())
-held = [mmap.mmap(-1, 4096) for _ in range(free - 1200)]
-for steps in (3, 4):
-    loss(1.0, steps)
-assert abs(jax.jit(loss, static_argnums=1)(1.0, 2) - first) < 1e-6  # one program rounds otherwise
+held = [mmap.mmap(-1, 4096) for _ in range(free - 500)]
+for examples in range(2, 8):
+    loss(0.0, examples)
+assert abs(jax.jit(loss, static_argnums=1)(0.0, 1) - first) < 1e-6  # one program rounds otherwise
 """
 
 
@@ -145,7 +145,7 @@ def test_large_data_inside_a_users_jit_is_not_folded_aloud(capfd):
     x = np.random.default_rng(0).normal(size=(40_000, 100))
     task = dmft.Task(x, labels=np.argmax(x[:, :10], axis=1))
     training = dmft.GradientDescent(learning_rate=1, steps=50, batch_size=64)
-    solver = dmft.Causal(samples=64, replicas=2)
+    solver = SMALL
     found = jax.jit(lambda richness: run(task, training, solver=solver, richness=richness))(1.0)
     assert found.loss[-1, 0] < 0.5
     assert "folding" not in capfd.readouterr().err

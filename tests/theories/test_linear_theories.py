@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, approx, random_tasks
+from cases import DESCENT, ENDS, SMALL, approx, random_tasks
 
 import dmft
 from dmft.theories import similarity, small_richness
@@ -14,7 +14,7 @@ def test_the_published_and_the_known_values():
     np.testing.assert_allclose(lazy, -2 * rho * (1 - rho), atol=1e-6)
 
 
-@pytest.mark.parametrize("solver", [dmft.Exact(), dmft.Causal(samples=256, replicas=2)])
+@pytest.mark.parametrize("solver", [dmft.Exact(), SMALL])
 @pytest.mark.parametrize(("rho", "richness"), [(0.5, 1), (0.2, 3), (-0.6, 0.5), (0, 2), (1, 1)])
 def test_the_similarity_model_equals_training(solver, rho, richness):
     model = dict(similarity=rho, examples=3, target_norm=1.5)

@@ -9,14 +9,13 @@ import numpy as np
 import optax
 import plain
 import pytest
-from cases import ENDS, approx, assert_agree, random_tasks, rms
+from cases import ENDS, ONE_NETWORK, SMALL, WIDE, approx, assert_agree, random_tasks, rms
 
 import dmft
 from dmft.methods import AGEM, DER, EWC, MAS, SI, KernelAnchor, LwF
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:Training did no better")
-SMALL = dmft.Causal(samples=128, replicas=2)
 REPLAYING = [DER(None, alpha=0.7, beta=0.3), KernelAnchor(20.0)]
 
 
@@ -47,7 +46,7 @@ def test_der_and_the_kernel_anchor_have_the_limit_of_real_networks():
 
     solver, strong = dmft.Causal(samples=1024), [REPLAYING[0], KernelAnchor(200.0)]
     limit = run(strong, solver)
-    assert_agree(limit, run(strong, dmft.FiniteWidth(width=512, replicas=48)))
+    assert_agree(limit, run(strong, WIDE))
     assert not limit.notes  # they keep the low rank
     weak = run([REPLAYING[0], KernelAnchor(1e-6)], solver)
     assert rms(limit.outputs, weak.outputs) > 5 * rms(limit.outputs_stderr)
@@ -67,7 +66,7 @@ def test_online_ewc_with_heads_equals_a_plain_loop_in_raw_weights(fisher):
     tasks, method = labelled(), EWC(3.0, online=True, decay=0.5, fisher=fisher)
     problem = dmft.StandardMLP(width=8), tasks, using(method, loss="cross_entropy")
     record = dmft.Record(per_phase=1, checkpoint=True)
-    solution = dmft.solve(*problem, dmft.FiniteWidth(width=8, replicas=1), record=record)
+    solution = dmft.solve(*problem, ONE_NETWORK, record=record)
     w = anchor = dmft.raw_weights(solution, trained=False)
 
     def losses(w, x, head):
@@ -235,7 +234,7 @@ def every_method(strength):
 def test_strength_zero_equals_no_method():
     def outputs(method):
         training = using(method, loss="cross_entropy", batch_size=3)
-        solver = dmft.FiniteWidth(width=8, replicas=1)
+        solver = ONE_NETWORK
         return dmft.solve(dmft.MLP(), labelled(), training, solver, record=ENDS).outputs
 
     # Traced, the strengths cannot be seen to be 0, so the methods do run.

@@ -8,13 +8,12 @@ import numpy as np
 import optax
 import plain
 import pytest
-from cases import ENDS, approx, assert_agree, random_tasks, rms
+from cases import ENDS, SMALL, approx, assert_agree, random_tasks, rms
 
 import dmft
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:Training did no better")
-SMALL = dmft.Causal(samples=128, replicas=2)
 EACH = dict(
     weight_1=optax.adamw(0.05, weight_decay=0.3),
     bias_1=optax.rmsprop(0.05),

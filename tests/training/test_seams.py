@@ -1,13 +1,25 @@
 """A user's method, rule or layer is one small class, and means the same to every solver."""
 
 import dataclasses
+import functools
 import pathlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ENDS, approx, assert_agree, random_tasks, rms
+from cases import (
+    ENDS,
+    NARROW,
+    ONE_NETWORK,
+    SMALL,
+    SMALL_ITERATED,
+    WIDE,
+    approx,
+    assert_agree,
+    random_tasks,
+    rms,
+)
 
 import dmft
 from dmft.methods import Method, Space
@@ -15,7 +27,6 @@ from dmft.solvers._capabilities import capability_table
 
 slow = pytest.mark.slow
 PLAIN = dmft.GradientDescent(learning_rate=0.3, steps=10)
-SMALL = dmft.Causal(samples=256, replicas=2)
 
 
 def using(**changes):
@@ -54,7 +65,7 @@ L1 = using(method=L1Pull(jnp.array(0.08)))
 def test_a_new_method_agrees_between_the_limit_and_real_networks(depth, inputs):
     problem = tanh(depth), random_tasks(inputs=inputs)
     limit = dmft.solve(*problem, L1, dmft.Causal(samples=512), record=ENDS)
-    real = dmft.FiniteWidth(width=512, replicas=48)
+    real = WIDE
     assert_agree(limit, dmft.solve(*problem, L1, real, record=ENDS))
     without = dmft.solve(*problem, using(method=L1Pull(jnp.array(0.0))), real, record=ENDS)
     assert rms(limit.outputs, without.outputs) > 10 * rms(limit.outputs_stderr)
@@ -63,7 +74,7 @@ def test_a_new_method_agrees_between_the_limit_and_real_networks(depth, inputs):
 @slow
 def test_fixed_point_takes_a_method_on_the_same_draws_as_causal():
     problem = tanh(), random_tasks(), L1
-    iterated = dmft.solve(*problem, dmft.FixedPoint(samples=256, replicas=2), record=ENDS)
+    iterated = dmft.solve(*problem, SMALL_ITERATED, record=ENDS)
     assert rms(iterated.outputs, dmft.solve(*problem, SMALL, record=ENDS).outputs) < 1e-3
 
 
@@ -118,8 +129,8 @@ class Shrunk(Method):
     ("depth", "solver"),
     [
         (2, SMALL),
-        (1, dmft.FixedPoint(samples=256, replicas=2)),
-        (2, dmft.FiniteWidth(width=32, replicas=2)),
+        (1, SMALL_ITERATED),
+        (2, NARROW),
     ],
 )
 def test_the_hooks_on_the_batch_the_loss_and_the_update(depth, solver):
@@ -178,7 +189,7 @@ def test_a_methods_state_carries_on_through_a_file(tmp_path):
 
     tasks, method = random_tasks(), Remembering(jnp.array(0.08))
     first, second, both = (using(method=method, phases=p) for p in ([0], [1], [0, 1]))
-    solver, keep = dmft.FiniteWidth(width=32, replicas=2), dmft.Record(checkpoint=True)
+    solver, keep = NARROW, dmft.Record(checkpoint=True)
     dmft.solve(tanh(), tasks, first, solver, record=keep).save(tmp_path / "a.nc")
     start = dmft.Solution.load(tmp_path / "a.nc")
     found = dmft.solve(tanh(), tasks, second, start=start, keep_optimizer_state=True)
@@ -198,7 +209,7 @@ def test_a_method_on_a_convolutional_network_equals_the_built_in_pull():
         dmft.Task(rng.normal(size=(4, 4, 4)), [1, -1] * 2),
     )
     found, expected = (
-        dmft.solve(*problem, training, dmft.FiniteWidth(width=4, replicas=1), record=ENDS).outputs
+        dmft.solve(*problem, training, ONE_NETWORK, record=ENDS).outputs
         for training in (using(method=Quadratic()), using(pull=[1.0]))
     )
     np.testing.assert_allclose(found, expected, atol=1e-5)
@@ -229,13 +240,14 @@ class Gated(dmft.layers.Layer):
 def test_a_new_layer_agrees_with_real_networks_down_to_richness_zero():
     record = dmft.Record(per_phase=1, kernels=True)
 
+    @functools.cache
     def run(solver, richness, gain=1.0):
         network = dmft.MLP(
             depth=3, activation="tanh", richness=richness, layer=Gated(jnp.array(gain))
         )
         return dmft.solve(network, random_tasks(), PLAIN, solver, record=record)
 
-    limit, real = dmft.Causal(), dmft.FiniteWidth(width=512, replicas=48)
+    limit, real = dmft.Causal(), WIDE
     for richness in (0, 1):
         for name in ("outputs", "ntk"):
             assert_agree(run(limit, richness), run(real, richness), name)
