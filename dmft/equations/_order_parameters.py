@@ -49,10 +49,14 @@ class OrderParameters(eqx.Module):
 
     The outputs f give the error signal Δ. With one hidden layer that is everything; at depth there
     are also kernels and responses for each pair of adjacent layers.
+
+    A guess that has an `ntk` at each time gets a new one. No neuron reads it, but it says how the
+    outputs react to Δ, by which `FixedPoint` shortens its iteration.
     """
 
     outputs: Float[Array, "time example output"]
     kernels: tuple[TwoTimeKernels, ...] = ()
+    ntk: Float[Array, "time example output example output"] | None = None
 
 
 class Noise(eqx.Module):

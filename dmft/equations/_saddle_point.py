@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
@@ -17,6 +17,7 @@ from ..rules._optimizer import OptState
 from . import _dynamics, _two_time
 from ._couplings import Activations, Backward, Field, KernelMemory
 from ._dynamics import Neurons, Parameters, forward, untrained_network
+from ._kernels import sample_kernels
 from ._loops import repeat, zeros
 from ._order_parameters import OrderParameters, Window
 from ._passes import LimitPasses
@@ -81,9 +82,10 @@ class SaddlePoint(eqx.Module):
 
     def __call__(self, order: OrderParameters, window: Window) -> OrderParameters:
         """Run the neurons under `order`, and average them into new order parameters."""
-        if window.noise:
+        if order.kernels or order.ntk is not None:
             return self._average(order, window)[0]
 
+        # With the outputs alone to find, no path is kept, so the memory does not follow the steps.
         def step(carry: tuple[Carried, Array], time: Array) -> tuple[Carried, Array]:
             (parameters, state), outputs = carry
             info, neurons = window.info_at(time), forward(window.initial_network, parameters)
@@ -122,7 +124,7 @@ class SaddlePoint(eqx.Module):
                 OrderParameters(order.outputs, tuple(kernels)), signals, window
             )
             runs.append(paths)
-            if layer > 0:
+            if layer > 0:  # this layer's g gives G and B to the coupling below it
                 g, equal_time = paths.gradients[layer], paths.equal_time_responses[layer - 1]
                 probe = window.noise[layer - 1].forward_probe
                 kernels[layer - 1] = dataclasses.replace(
@@ -133,7 +135,7 @@ class SaddlePoint(eqx.Module):
                     ),
                     equal_time_response=jnp.mean(equal_time * probe[:, None], axis=-1),
                 )
-            if layer < len(kernels):
+            if layer < len(kernels):  # and its φ gives Φ and A to the one above
                 below, probe = paths.layers[layer], window.noise[layer].backward_probe
                 first, richness = (
                     kernels[layer].initial_times,
@@ -148,8 +150,9 @@ class SaddlePoint(eqx.Module):
                 )
         layers = tuple(run.layers[layer] for layer, run in enumerate(runs))
         gradients = tuple(run.gradients[layer] for layer, run in enumerate(runs))
-        outputs = runs[-1].outputs
-        return OrderParameters(outputs, tuple(kernels)), Paths(outputs, layers, gradients, ())
+        paths = Paths(runs[-1].outputs, layers, gradients, ())
+        ntk = None if order.ntk is None else _tangent_kernels(paths, window)
+        return OrderParameters(paths.outputs, tuple(kernels), ntk), paths
 
     def _probe(
         self, order: OrderParameters, signals: Array, window: Window
@@ -207,6 +210,7 @@ class SaddlePoint(eqx.Module):
                 eqx.tree_at(lambda c: c.initial_field, zeros(coupling), noise.forward_probe[time])
                 for coupling, noise in zip(couplings, window.noise, strict=True)
             )
+            # g also reacts to u within a step, through φ″. That part of B is kept apart.
             gradients, equal_time_responses, neurons = jax.jvp(
                 lambda couplings: passes(couplings, state[0]),
                 (couplings,),
@@ -252,29 +256,10 @@ def distance(old: OrderParameters, new: OrderParameters, window: Window) -> Scal
     return jnp.max(jnp.stack(changes))
 
 
-def precondition(
-    equations: SaddlePoint,
-    window: Window,
-    outputs: Float[Array, "time example output"],
-    signals: Float[Array, "time example output"],
-    ntk: Callable[[Array, Outputs], Outputs],
-) -> Float[Array, "time example output"]:
-    """Newton's step, with the NTK for a Jacobian. `signals` Δ_old gave the `outputs` f̂:
-
-        f(t) = f̂(t) + Σ_{s<t} η NTK(s) (Δ(f(s)) − Δ_old(s))
-
-    At a fixed point the sum vanishes, so the answer does not depend on `ntk(time, signal)`.
-    """
-
-    still = jnp.zeros_like(outputs[0])
-    optimizer, optimizer_state = window.optimizer.for_outputs(window.optimizer_state, still)
-    window = dataclasses.replace(window, optimizer=optimizer)
-
-    def step(carry: tuple[Array, PyTree], time: Array) -> tuple[Array, PyTree]:
-        outputs, correction = carry
-        corrected = outputs[time] + correction[0]
-        surprise = equations._signal(window.batch_at(time), corrected) - signals[time]
-        correction = window.step(correction, ntk(time, surprise), corrected, time)
-        return outputs.at[time].set(corrected), correction
-
-    return repeat(step, (outputs, (still, optimizer_state)), window.length, len(window.rates))[0]
+def _tangent_kernels(
+    paths: Paths, window: Window
+) -> Float[Array, "time example output example output"]:
+    network, features = window.initial_network.network, [layer.features for layer in paths.layers]
+    kernels = functools.partial(sample_kernels, network, window.x, per_output=True)
+    rates = window.infos.hyperparameters.layer_rates
+    return jax.vmap(kernels)(features, paths.gradients, layer_rates=rates).ntk

@@ -167,11 +167,7 @@ FEATURES = (
             (CAUSAL, EXACT, FINITE),
             "This solver does not iterate, so it never calls the equations' `__call__`: override "
             "`signal` or `velocity` instead",
-        )
-        | {
-            TWO_TIME: "On two-time kernels FixedPoint does not go through the equations' "
-            "`__call__`: override `signal` instead, or iterate by hand from `FixedPoint.prepare`"
-        },
+        ),
     ),
     Feature("`Record(checkpoint=True)`", lambda r: r.record.checkpoint, {EXACT: _NOT_EXACT}),
     Feature(

@@ -59,6 +59,37 @@ def test_the_equations_can_be_iterated_by_hand():
     assert rms(order.outputs, limit.outputs) < 0.02
 
 
+def test_causals_answer_on_the_same_draws_is_a_fixed_point_of_the_equations():
+    # Layer rates turn off the lazy correction, which is applied after the equations are solved.
+    training = dataclasses.replace(DESCENT, layer_rates=[1, 1])
+    problem = dmft.MLP(activation="tanh"), random_tasks(), training
+    causal = dmft.solve(*problem, SOLVERS["Causal"], record=dmft.Record(every=1))
+    window = SOLVERS["FixedPoint"].prepare(*problem)[1]
+    residual = eqx.filter_jit(dmft.SaddlePoint().residual)
+    own, other = (residual(dmft.OrderParameters(f), window) for f in causal.replicas.outputs[:2])
+    assert own < 1e-5 < 1e-3 < other
+
+
+@pytest.mark.slow
+def test_causals_answer_at_depth_is_a_fixed_point_within_the_sampling_error():
+    """Causal has no two-time kernels, so the map finds those that go with its outputs."""
+    training = dmft.GradientDescent(learning_rate=0.5, steps=5)
+    problem = dmft.MLP(depth=2, activation="tanh"), random_tasks((2, 2)), training
+    causal = dmft.solve(*problem, record=dmft.Record(every=1))
+    equations, prepare = eqx.filter_jit(dmft.SaddlePoint()), dmft.FixedPoint(samples=4096).prepare
+
+    def mapped(outputs, key):
+        order, window = eqx.filter_jit(prepare)(*problem, key=jax.random.key(key))
+        for _ in range(10):
+            order = equations(dmft.OrderParameters(outputs, order.kernels), window)
+        return order.outputs
+
+    found = np.array([mapped(causal.outputs, key) for key in range(8)])
+    error = np.hypot(rms(found.std(axis=0, ddof=1)) / 8**0.5, rms(causal.outputs_stderr))
+    assert rms(found.mean(axis=0), causal.outputs) < 3 * error
+    assert rms(mapped(0.8 * causal.outputs, 0), 0.8 * causal.outputs) > 10 * error
+
+
 class Anchored(dmft.SaddlePoint):
     """A pull towards the initial weights."""
 

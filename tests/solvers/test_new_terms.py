@@ -88,6 +88,22 @@ def test_at_depth_a_velocity_sees_dense_matrices_whatever_the_rank():
     assert shapes == {((11, 256), (256, 256)), ((11, 128), (128, 128))}  # and for the width's bias
 
 
+class Raised(dmft.SaddlePoint):
+    def __call__(self, order, window):
+        new = super().__call__(order, window)
+        return dmft.OrderParameters(new.outputs + 0.5, new.kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [1, 2])
+def test_fixed_point_iterates_a_new_map_at_any_depth(depth):
+    """Neurons that are told of outputs too high by 0.5 learn targets that are lower by as much."""
+    network, (task,) = dmft.MLP(depth=depth, activation="tanh"), random_tasks((3,))
+    training = dmft.GradientDescent(learning_rate=0.5, steps=5)
+    found = dmft.solve(network, task, training, dmft.FixedPoint(equations=Raised), record=ENDS)
+    assert_agree(found, dmft.solve(network, dmft.Task(task.x, task.y - 0.5), training, record=ENDS))
+
+
 class Damped(dmft.SaddlePoint):
     def __call__(self, order, window):
         return jax.tree.map(lambda a, b: (a + b) / 2, order, super().__call__(order, window))
@@ -99,7 +115,6 @@ class Damped(dmft.SaddlePoint):
         (dmft.FixedPoint(equations=Sparse), 2, {}, "cannot apply a new `velocity`"),
         (dmft.Causal(equations=Sparse), 1, dict(weight_decay=0.1), "under `weight_decay`"),
         (dmft.Causal(equations=Damped), 1, {}, "never calls"),
-        (dmft.FixedPoint(equations=Damped), 2, {}, "does not go through"),
     ],
 )
 def test_a_term_that_cannot_be_honoured_is_refused(solver, depth, terms, message):

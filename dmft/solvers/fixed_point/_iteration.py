@@ -1,5 +1,10 @@
-"""Fixed-point iteration with a residual history, and the rule by which windows adapt."""
+"""The iteration of the saddle-point equations, order ← F(order), at any depth.
 
+`update` is one pass through F, `converge` repeats it, and `Progress` sizes the next window.
+The loop is not optimistix's, since it keeps every residual and gives up on a growing one.
+"""
+
+import dataclasses
 from collections.abc import Callable
 
 import equinox as eqx
@@ -8,7 +13,58 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ...equations._loops import repeat
+from ...equations._order_parameters import OrderParameters, Window
+from ...equations._saddle_point import SaddlePoint, distance
 from ...problem._arrays import Scalar
+from ...problem._losses import Outputs
+from ..limit._kernel_machine import apply_kernel
+
+# From a time and an error signal to the outputs' velocity.
+TangentKernel = Callable[[Array, Outputs], Outputs]
+
+
+def update(
+    equations: SaddlePoint, window: Window, order: OrderParameters, ntk: TangentKernel | None = None
+) -> tuple[OrderParameters, Scalar]:
+    """Return a better guess, and the residual of this one. `ntk` serves a guess that has none."""
+    new = equations(order, window)
+    # The residual is the plain map's: a damped or corrected step could pass for convergence.
+    residual = distance(order, new, window)
+    # A subclass may leave the NTK out. The last one then serves, as any would.
+    kernels: PyTree = jax.lax.stop_gradient(order.ntk if new.ntk is None else new.ntk)
+    ntk = ntk or (lambda time, signal: apply_kernel(kernels[time], signal))
+    signals = equations._signals(order.outputs, window)
+    outputs = precondition(equations, window, new.outputs, signals, ntk)
+    return OrderParameters(outputs, new.kernels, kernels), residual
+
+
+def precondition(
+    equations: SaddlePoint,
+    window: Window,
+    outputs: Float[Array, "time example output"],
+    signals: Float[Array, "time example output"],
+    ntk: TangentKernel,
+) -> Float[Array, "time example output"]:
+    """Newton's step, with the NTK for a Jacobian. `signals` Δ_old gave the `outputs` f̂:
+
+        f(t) = f̂(t) + Σ_{s<t} η NTK(s) (Δ(f(s)) − Δ_old(s))
+
+    At a fixed point the sum vanishes, so the answer does not depend on `ntk`. The plain map
+    settles only one more step of training in each pass.
+    """
+    still = jnp.zeros_like(outputs[0])
+    optimizer, optimizer_state = window.optimizer.for_outputs(window.optimizer_state, still)
+    window = dataclasses.replace(window, optimizer=optimizer)
+
+    def step(carry: tuple[Array, PyTree], time: Array) -> tuple[Array, PyTree]:
+        outputs, correction = carry
+        corrected = outputs[time] + correction[0]
+        surprise = equations._signal(window.batch_at(time), corrected) - signals[time]
+        correction = window.step(correction, ntk(time, surprise), corrected, time)
+        return outputs.at[time].set(corrected), correction
+
+    return repeat(step, (outputs, (still, optimizer_state)), window.length, len(window.rates))[0]
 
 
 class Iteration(eqx.Module):
@@ -29,14 +85,14 @@ class Attempt(eqx.Module):
 
 
 def converge(
-    update: Callable[[PyTree], tuple[PyTree, Scalar]],
+    step: Callable[[PyTree], tuple[PyTree, Scalar]],
     guess: PyTree,
     rule: Iteration,
     abort_early: Array,
 ) -> Attempt:
     """Iterate until a value's own residual is within tolerance.
 
-    `update` gives the next value and the residual of this one. With `abort_early`, give up as
+    `step` gives the next value and the residual of this one. With `abort_early`, give up as
     soon as the residual has clearly grown: a shorter window is then cheaper than waiting.
     """
 
@@ -47,7 +103,7 @@ def converge(
         return ~attempt.converged & ~hopeless & (attempt.iterations < rule.max_iterations)
 
     def iterate(attempt: Attempt) -> Attempt:
-        new, residual = update(attempt.value)
+        new, residual = step(attempt.value)
         converged = residual <= rule.tolerance
         pending = jnp.arange(rule.max_iterations) >= attempt.iterations
         residuals = jnp.where(pending, residual, attempt.residuals)

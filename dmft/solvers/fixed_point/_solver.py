@@ -128,7 +128,7 @@ class FixedPoint(SamplingSolver):
         directions = principal_directions(problem.x[: problem.trained])
         outer_layers = draw_outer_layers(problem, directions, self.samples, key)
         window = whole_window(problem, unroll(problem.for_replica(key)), outer_layers, key)
-        return lazy_guess(self.equations, window), window
+        return dataclasses.replace(lazy_guess(self.equations, window), ntk=None), window
 
     def _rule(self, problem: Problem, record: Record) -> Iteration:
         tolerance = self.residual_tolerance or (1e-4 if problem.network.depth == 1 else 1e-3)

@@ -11,11 +11,11 @@ import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from ...equations._dynamics import InitialNetwork
-from ...equations._kernels import sample_kernels
+from ...equations._kernels import with_outputs
 from ...equations._lazy import initial_kernels
 from ...equations._loops import zeros
 from ...equations._order_parameters import Noise, OrderParameters, TwoTimeKernels, Window
-from ...equations._saddle_point import SaddlePoint, distance, precondition
+from ...equations._saddle_point import SaddlePoint
 from ...problem._activations import blunted
 from ...problem._arrays import Scalar, frozen, root
 from ...problem._problem import Problem
@@ -23,7 +23,7 @@ from ...rules._optimizer import optimizer_of
 from .._sampling import normal, signs
 from ..limit._inputs import InputOutputLayers
 from ..limit._kernel_machine import apply_kernel
-from ._iteration import Iteration, Progress, converge
+from ._iteration import Iteration, Progress, converge, precondition, update
 from ._unrolled import UnrolledSchedule, past_size
 
 # Of the initial RMS field: the smoothing of φ and φ′, and that of φ″, which only responses use.
@@ -97,26 +97,8 @@ def lazy_guess(equations: SaddlePoint, window: Window) -> OrderParameters:
             equal_time_response=jnp.zeros(backward),
         )
 
-    return OrderParameters(guess, tuple(map(kernels, lazy.feature[:-1], lazy.gradient[1:])))
-
-
-def _update(
-    equations: SaddlePoint, window: Window, order: OrderParameters
-) -> tuple[OrderParameters, Scalar]:
-    new, paths = equations._average(order, window)
-    features = [layer.features for layer in paths.layers]
-    kernels = functools.partial(
-        sample_kernels, window.initial_network.network, window.x, per_output=True
-    )
-    found = jax.vmap(kernels)(
-        features, paths.gradients, layer_rates=window.infos.hyperparameters.layer_rates
-    )
-    ntk = jax.lax.stop_gradient(found.ntk)
-    signals = equations._signals(order.outputs, window)
-    outputs = precondition(
-        equations, window, new.outputs, signals, lambda time, s: apply_kernel(ntk[time], s)
-    )
-    return OrderParameters(outputs, new.kernels), distance(order, new, window)
+    ntk = jnp.broadcast_to(with_outputs(lazy.ntk, outputs), (times, *(examples, outputs) * 2))
+    return OrderParameters(guess, tuple(map(kernels, lazy.feature[:-1], lazy.gradient[1:])), ntk)
 
 
 def _iterate(
@@ -134,8 +116,8 @@ def _iterate(
         length = jnp.minimum(progress.size, steps - reached)
         part = until(reached + length)
         guess = optax.tree.where(reached == 0, lazy_guess(equations, part), order)
-        update = functools.partial(_update, equations, part)
-        attempt = converge(update, guess, rule, abort_early=rule.adapt & (length > 1))
+        step = functools.partial(update, equations, part)
+        attempt = converge(step, guess, rule, abort_early=rule.adapt & (length > 1))
         order, reached = optax.tree.where(
             attempt.converged, (attempt.value, reached + length), carry[:2]
         )
@@ -159,9 +141,9 @@ def _implicit(
 @_implicit.def_jvp
 def _implicit_jvp(primals: PyTree, tangents: PyTree, *, rule: Iteration) -> Any:
     setting, order = primals[0], _implicit(*primals, rule=rule)
-    push = eqx.filter_jvp(lambda s: _update(s[0], s[1], order)[0], (setting,), (tangents[0],))[1]
+    push = eqx.filter_jvp(lambda s: update(s[0], s[1], order)[0], (setting,), (tangents[0],))[1]
     push = jax.tree.map(lambda x, t: jnp.zeros_like(x) if t is None else t, order, push)
-    _, jacobian = jax.linearize(lambda order: _update(setting[0], setting[1], order)[0], order)
+    _, jacobian = jax.linearize(lambda order: update(setting[0], setting[1], order)[0], order)
 
     def matvec(v: OrderParameters) -> OrderParameters:
         return jax.tree.map(jnp.subtract, v, jacobian(v))
@@ -176,13 +158,13 @@ def _richardson(matvec: Callable[[PyTree], PyTree], target: PyTree, *, rule: Ite
     def square(tree: PyTree) -> Scalar:
         return jnp.stack([jnp.sum(leaf**2) for leaf in jax.tree.leaves(tree)]).sum()
 
-    def update(v: PyTree) -> tuple[Any, Scalar]:
+    def step(v: PyTree) -> tuple[Any, Scalar]:
         gap = jax.tree.map(jnp.subtract, target, matvec(v))
         size = jnp.maximum(square(target), square(v))
         return jax.tree.map(jnp.add, v, gap), root(square(gap) / jnp.where(size > 0, size, 1))
 
     patient = Iteration(rule.tolerance / 10, 4 * rule.max_iterations, 1, 1, False)
-    attempt = converge(update, target, patient, abort_early=jnp.array(False))
+    attempt = converge(step, target, patient, abort_early=jnp.array(False))
     return eqx.error_if(
         attempt.value,
         ~attempt.converged,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import ClassVar
 
 import equinox as eqx
@@ -14,7 +13,6 @@ from ...equations._dynamics import Neurons, forward
 from ...equations._kernels import sample_kernels
 from ...equations._loops import when
 from ...equations._order_parameters import OrderParameters, Window
-from ...equations._saddle_point import distance, precondition
 from ...methods._evaluator import Passes
 from ...problem._arrays import Scalar, frozen
 from ...problem._batch import Batch
@@ -29,7 +27,7 @@ from ...training._state import TrainState
 from ...training._step import Backpropagated, BatchStep, SignalOf
 from ..limit._kernel_machine import apply_kernel
 from ..limit._population import Population, PopulationStep
-from ._iteration import Iteration, Progress, converge
+from ._iteration import Iteration, Progress, TangentKernel, converge, precondition, update
 
 # Past so many examples × outputs, the NTK is applied through the neurons and never formed.
 _LARGEST_KERNEL = 512
@@ -153,26 +151,21 @@ def _solve_window(
         batch_step, neurons, window.info_at(jnp.int32(0)).hyperparameters.layer_rates
     )
 
-    def update(outputs: Array) -> tuple[Array, Scalar]:
-        order = OrderParameters(outputs)
-        new = equations(order, window)
-        signals = equations._signals(outputs, window)
-        return precondition(equations, window, new.outputs, signals, ntk), distance(
-            order, new, window
-        )
-
     # With no signal the outputs would stay as they are, so this guess is the lazy extrapolation.
     still = jnp.broadcast_to(neurons.outputs(), (len(times), *batch_step.batch.targets.shape))
-    guess = precondition(equations, window, still, jnp.zeros_like(still), ntk)
-    attempt = converge(update, guess, rule, abort_early=rule.adapt & (length > 1))
+    guess = OrderParameters(precondition(equations, window, still, jnp.zeros_like(still), ntk))
+    step = functools.partial(update, equations, window, ntk=ntk)
+    attempt = converge(step, guess, rule, abort_early=rule.adapt & (length > 1))
     solved = jnp.where(attempt.converged, length, jnp.int32(0))
-    return _SolvedWindow(attempt.value, solved, jnp.int32(0), progress.after(attempt, length, rule))
+    return _SolvedWindow(
+        attempt.value.outputs, solved, jnp.int32(0), progress.after(attempt, length, rule)
+    )
 
 
 def _tangent_kernel(
     batch_step: PopulationStep, neurons: Neurons, layer_rates: Array | None
-) -> Callable[[Array, Outputs], Outputs]:
-    """The NTK as the window opens, as a function of (time, signal)."""
+) -> TangentKernel:
+    """Return the NTK as the window opens."""
     problem, equations = batch_step.population.problem, batch_step.population.equations
     if problem.optimizer is not None:  # its steps follow no NTK, so the iteration is plain
         return lambda _, signal: jnp.zeros_like(signal)
