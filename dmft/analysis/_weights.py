@@ -12,7 +12,7 @@ from ..problem._tasks import Task
 from ..problem._training import GradientDescent
 from ..problem._units import is_hidden, layer_arrays
 from ..results._solution import Solution
-from ..solvers._checkpoint import Origin
+from ..solvers._checkpoint import SamplingDesign
 from ..solvers._continuing import checkpoint_of
 from ..solvers._sharding import replica_key
 from ..solvers.finite._solver import FiniteWidth
@@ -44,7 +44,7 @@ def raw_weights(
     task = Task(jnp.ones((1, checkpoint.inputs)), jnp.ones((1, checkpoint.outputs)))
     problem = assemble(network, [task], GradientDescent(learning_rate=0, steps=0))
     key = replica_key(checkpoint.key, jnp.asarray(replica))
-    model = solver._model(problem, Record(), Origin(key), key, None)
+    model = solver._model(problem, Record(), SamplingDesign(key), key, None)
     assert checkpoint.states is not None
     learned = jax.tree.map(lambda array: array[replica], checkpoint.states.parameters)
     weights = model.weights(learned, float(trained))

@@ -19,21 +19,21 @@ from ._own_code import without_own_code
 from ._private import for_file
 
 
-class Origin(eqx.Module):
+class SamplingDesign(eqx.Module):
     """What all replicas are drawn from.
 
     Attributes:
-        directions: those of the inputs that get the most even noise.
+        directions: those of the inputs that get the most quasi-random noise.
         carried: the examples for which neurons hold coefficients, if they hold no weights.
         schedule: on two-time kernels, all the steps so far. They stand in for a state.
-        even_inputs: those whose initial fields are spread evenly in the deeper layers too.
+        conditioning_inputs: those whose initial fields are quasi-random in the deeper layers too.
     """
 
     key: PRNGKeyArray
     directions: Float[Array, "direction input"] | None = None
     carried: Float[Array, "carried input+1"] | None = None
     schedule: PyTree = None
-    even_inputs: Float[Array, "example input"] | None = None
+    conditioning_inputs: Float[Array, "example input"] | None = None
 
 
 class Junction(eqx.Module):
@@ -54,14 +54,15 @@ class Checkpoint(eqx.Module):
     """Each replica's TrainState. Its initial weights are drawn again, from `key`.
 
     Attributes:
-        settings: the network, the solver, and the origin's schedule.
+        settings: the network, the solver, and the design's schedule.
         scales: γ / γ_head for each output.
         optimizer: in words, what the states of the optimiser belong to.
         is_random: whether the replicas have drawn examples of their own.
         methods: the names of the methods whose states it holds.
         kept: the examples that their buffer draws from.
         own_code: in a file, marks of the user's code that it needs.
-        even_inputs: only in a file of format 2, which has them in place of `TrainState.summary`.
+        even_inputs: format 2's name for the design's `conditioning_inputs`, which it has in place
+            of `TrainState.summary`.
     """
 
     key: PRNGKeyArray
@@ -103,7 +104,7 @@ def optimizer_kind(training: Training) -> str | None:
 
 
 def make_checkpoint(
-    problem: Problem, task: Task, origin: Origin, states: TrainState | None
+    problem: Problem, task: Task, design: SamplingDesign, states: TrainState | None
 ) -> Checkpoint:
     """Return a checkpoint that still lacks its network and solver."""
     columns, earlier = task._columns, problem.start.columns if problem.start else (None, None)
@@ -113,12 +114,12 @@ def make_checkpoint(
         data = problem.x[rows], problem.y[rows], problem.heads[rows]
         kept = KeptExamples(*data, weights, problem.final_buffer_sizes)
     return Checkpoint(
-        key=origin.key,
+        key=design.key,
         states=states,
-        directions=origin.directions,
-        carried=origin.carried,
+        directions=design.directions,
+        carried=design.carried,
         scales=problem.scales,
-        settings=Sealed.of((None, None, origin.schedule)),
+        settings=Sealed.of((None, None, design.schedule)),
         outputs=problem.num_outputs,
         example_shape=task.x.shape[1:],
         channel_axis=task.channel_axis,

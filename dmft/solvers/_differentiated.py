@@ -74,8 +74,8 @@ def _first_state(settings: Settings, record: Record, timeline: Timeline) -> tupl
     network, tasks, training, solver, start = settings
     problem = assemble(solver._network(network), tasks, training, start)
     problem = in_cheapest_space(problem, solver._equations)
-    origin = solver._origin(problem, record, jax.random.key(0))
-    model = draw(solver, problem, origin, record, jnp.zeros((), int))
+    design = solver._design(problem, record, jax.random.key(0))
+    model = draw(solver, problem, design, record, jnp.zeros((), int))
     return problem, begin(model, record, course_of(timeline, is_differentiable=True)).state
 
 

@@ -27,7 +27,7 @@ from ..training._driver import drive
 from ..training._model import Model, Run
 from ..training._record import Record, Timeline
 from ._budget import usable_cores
-from ._checkpoint import Origin
+from ._checkpoint import SamplingDesign
 from ._compiled import Effort, program_of
 from ._sharding import on_cpu
 from ._solver import Solver
@@ -86,10 +86,10 @@ class Eager:
         return program_of(stage, self._effort_for(stage, sealed), sealed).shapes(sealed).opened()
 
     def draws(
-        self, solver: Solver, problem: Problem, origin: Origin, record: Record
+        self, solver: Solver, problem: Problem, design: SamplingDesign, record: Record
     ) -> Callable[[int], Sealed]:
         """Return what draws each group of replicas, ready to be a stage's first argument."""
-        given = Sealed.of((*solver._untimed(problem), origin, Record(two_time=record.two_time)))
+        given = Sealed.of((*solver._untimed(problem), design, Record(two_time=record.two_time)))
         numbers = np.arange(solver._replicas).reshape(-1, solver._group(problem, record))
         effort = self._effort(solver._replicas * solver._draw_cost(problem, record))
         # Draws are in float32, which each effort rounds in its own way. In float64 that would show.
@@ -98,9 +98,14 @@ class Eager:
         return lambda group: self._run(_draw, effort, given, Sealed.of((numbers[group],)))
 
     def train(
-        self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
+        self,
+        solver: Solver,
+        problem: Problem,
+        design: SamplingDesign,
+        record: Record,
+        course: Course,
     ) -> tuple[Solver, Run]:
-        drawn, given = self.draws(solver, problem, origin, record), Sealed.of((record, course))
+        drawn, given = self.draws(solver, problem, design, record), Sealed.of((record, course))
         groups, first = solver._replicas // solver._group(problem, record), drawn(0)
         runs = [self._run(_train, Effort.FULL, first, given)]
         if self.ahead:
@@ -152,13 +157,17 @@ class Group(eqx.Module):
 
 
 def _draw(
-    solver: Solver, problem: Problem, origin: Origin, record: Record, numbers: Int[Array, " group"]
+    solver: Solver,
+    problem: Problem,
+    design: SamplingDesign,
+    record: Record,
+    numbers: Int[Array, " group"],
 ) -> tuple[Group]:
     if len(numbers) == 1:
-        return (Group(draw(solver, problem, origin, record, numbers[0]), None, 1),)
+        return (Group(draw(solver, problem, design, record, numbers[0]), None, 1),)
 
     def one(number: Int[Array, ""]) -> tuple[Model, Model]:
-        model = draw(solver, problem, origin, record, number)
+        model = draw(solver, problem, design, record, number)
         return eqx.partition(model, is_batched(model))
 
     own, shared = eqx.filter_vmap(one, out_axes=(0, None))(numbers)

@@ -74,7 +74,7 @@ def sobol(key: PRNGKeyArray, dimensions: int, samples: int) -> Float[Array, "dim
     return jnp.where(upper, -tail, tail).astype(float)
 
 
-def even_normal(key: PRNGKeyArray, dimensions: int, samples: int) -> Array:
+def quasi_normal(key: PRNGKeyArray, dimensions: int, samples: int) -> Array:
     """Standard normals [dimension, sample], most even in the first dimensions.
 
     Where samples are plenty their covariance is matched too, which makes a linear network exact.
@@ -95,7 +95,7 @@ def whitened(rows: Float[Array, "row sample"]) -> Float[Array, "row sample"]:
 def principal_directions(x: Float[Array, "example input"]) -> Float[Array, "direction input"]:
     """Orthonormal directions of the inputs, the strongest first.
 
-    They only say where to spend the even noise, so any orthonormal set is unbiased. Taking them
+    They only say where to spend the Sobol points, so any orthonormal set is unbiased. Taking them
     from a coarsely rounded x makes them locally constant: the draw is then smooth in x, also at
     repeated singular values, and a small finite difference in x agrees with the gradient.
     """

@@ -22,7 +22,7 @@ from ..training._model import Run
 from ..training._record import Record, Timeline
 from ._bar import progress_bar
 from ._budget import refuse_if_too_large
-from ._checkpoint import Origin
+from ._checkpoint import SamplingDesign
 from ._compiled import bounded_jit
 from ._eager import Eager, Group, stacked, waited
 from ._snapshot import Snapshot
@@ -61,12 +61,17 @@ class Segmented(Eager):
     monitor: Monitor = Monitor()
 
     def train(
-        self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
+        self,
+        solver: Solver,
+        problem: Problem,
+        design: SamplingDesign,
+        record: Record,
+        course: Course,
     ) -> tuple[Solver, Run]:
         lengths, count = np.asarray(course.chunks.length[: course.count], float), 1
         shares = np.cumsum([0, *lengths]) / max(lengths.sum(), 1)
         with progress_bar(type(solver).__name__, self.monitor.progress) as show:
-            current = _SegmentedRun(self, solver, problem, origin, record, course)
+            current = _SegmentedRun(self, solver, problem, design, record, course)
 
             def done() -> float:
                 return min((len(current.runs) + shares[current.place]) / current.groups, 1)
@@ -83,7 +88,7 @@ class Segmented(Eager):
                     advice = larger._advice(problem, record)
                     refuse_if_too_large(larger._working_bytes(problem, record), advice)
                     solver, smaller = larger, current
-                    current = _SegmentedRun(self, solver, problem, origin, record, course)
+                    current = _SegmentedRun(self, solver, problem, design, record, course)
                     current.take_over(smaller)
                     continue
                 speed = (stop - current.place) / max(time.monotonic() - clock, 1e-4)
@@ -102,12 +107,12 @@ class _SegmentedRun:
         driver: Segmented,
         solver: Solver,
         problem: Problem,
-        origin: Origin,
+        design: SamplingDesign,
         record: Record,
         course: Course,
     ):
         self.record, self.course = record, course
-        self.drawn = driver.draws(solver, problem, origin, record)
+        self.drawn = driver.draws(solver, problem, design, record)
         self.groups = solver._replicas // solver._group(problem, record)
         identity = repr((describe(solver=solver).text, record, [x.tolist() for x in course.chunks]))
         self.snapshot = Snapshot(driver.monitor.snapshots, identity)

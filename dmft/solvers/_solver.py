@@ -14,7 +14,7 @@ from ..problem._problem import Problem
 from ..training._model import Model
 from ..training._record import Record
 from ..training._state import TrainState
-from ._checkpoint import Origin
+from ._checkpoint import SamplingDesign
 from ._second_order import Setting
 from ._sharding import group_size, memories
 
@@ -33,7 +33,7 @@ class Solver(eqx.Module):
         self,
         problem: Problem,
         record: Record,
-        origin: Origin,
+        design: SamplingDesign,
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Model:
@@ -95,9 +95,9 @@ class Solver(eqx.Module):
         """Return the column of the table of capabilities that applies."""
         return next(k.__name__ for k in type(self).__mro__ if k.__module__.startswith("dmft."))
 
-    def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
+    def _design(self, problem: Problem, record: Record, key: PRNGKeyArray) -> SamplingDesign:
         """Return what all replicas are drawn from."""
-        return plain_origin(problem, key)
+        return plain_design(problem, key)
 
     def _untimed(self, problem: Problem) -> tuple["Solver", Problem]:
         """Return both without what one replica's programs do not depend on, such as the steps."""
@@ -132,8 +132,8 @@ class Solver(eqx.Module):
         return {name: (value, value == 0) for name, value in scales.items()}
 
 
-def plain_origin(problem: Problem, key: PRNGKeyArray) -> Origin:
-    return Origin(key if problem.start is None else problem.start.key)
+def plain_design(problem: Problem, key: PRNGKeyArray) -> SamplingDesign:
+    return SamplingDesign(key if problem.start is None else problem.start.key)
 
 
 def as_equations(equations: SaddlePoint | type[SaddlePoint]) -> SaddlePoint:

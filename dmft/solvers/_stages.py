@@ -33,7 +33,7 @@ from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
 from ..training._state import TrainState
 from ._capabilities import in_cheapest_space
-from ._checkpoint import Checkpoint, Origin, make_checkpoint
+from ._checkpoint import Checkpoint, SamplingDesign, make_checkpoint
 from ._divergence import advice_on, stable_rate
 from ._limitless import is_limitless, relative_scatter
 from ._sharding import over_replicas, replica_key, replica_keys
@@ -55,7 +55,12 @@ class Driver(Protocol):
     def may_have_failed(self, status: Status) -> bool: ...
 
     def train(
-        self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
+        self,
+        solver: Solver,
+        problem: Problem,
+        design: SamplingDesign,
+        record: Record,
+        course: Course,
     ) -> tuple[Solver, Run]:
         """Return the solver, whose rank may have grown, and all its replicas' runs."""
         ...
@@ -75,16 +80,21 @@ class Traced:
         return True
 
     def train(
-        self, solver: Solver, problem: Problem, origin: Origin, record: Record, course: Course
+        self,
+        solver: Solver,
+        problem: Problem,
+        design: SamplingDesign,
+        record: Record,
+        course: Course,
     ) -> tuple[Solver, Run]:
         def replica(key: PRNGKeyArray, earlier: TrainState | None) -> Run:
-            model = solver._model(problem.for_replica(key), record, origin, key, earlier)
+            model = solver._model(problem.for_replica(key), record, design, key, earlier)
             return drive(model, record, course)
 
         if solver._exact:  # it has nothing to spread over a mesh
-            return solver, jax.tree.map(lambda x: x[None], replica(origin.key, None))
+            return solver, jax.tree.map(lambda x: x[None], replica(design.key, None))
         sizes = solver._replicas, solver._group(problem, record)
-        return solver, over_replicas(replica, origin.key, *sizes, earlier_states(problem))
+        return solver, over_replicas(replica, design.key, *sizes, earlier_states(problem))
 
 
 def run_stages(
@@ -95,26 +105,26 @@ def run_stages(
     problem = call(assemble, solver._network(network), tasks, training, start)
     problem = in_cheapest_space(problem, solver._equations)
     course, record = driver.course(timeline), record._untimed()
-    origin = call(origin_of, *solver._untimed(problem), Record(two_time=record.two_time), key)
+    design = call(design_of, *solver._untimed(problem), Record(two_time=record.two_time), key)
     untimed = dataclasses.replace(problem, timed=None)
 
-    def corrected_run(run: Run, problem: Problem, origin: Origin) -> Run:
+    def corrected_run(run: Run, problem: Problem, design: SamplingDesign) -> Run:
         if run.initial_ntk is None:
             unused: dict[str, Any] = dict(lazy_correction=np.zeros(solver._replicas, np.int32))
             return dataclasses.replace(run, stats=run.stats | unused) if solver._samples else run
-        given = run.observations.outputs, run.initial_ntk, problem, course, origin.key
+        given = run.observations.outputs, run.initial_ntk, problem, course, design.key
         outputs, is_used = call(corrected, *given)
         observations = dataclasses.replace(run.observations, outputs=outputs)
         stats = run.stats | dict(lazy_correction=is_used)
         return dataclasses.replace(run, observations=observations, stats=stats, initial_ntk=None)
 
-    solver, run = driver.train(solver, problem, origin, record, course)
-    run, bias, limitless = corrected_run(run, untimed, origin), None, None
+    solver, run = driver.train(solver, problem, design, record, course)
+    run, bias, limitless = corrected_run(run, untimed, design), None, None
     pooled = solver._pooled and not problem.is_random
     is_tested = pooled and solver._samples > 0 and solver._replicas > 1
     if (narrower := solver._narrower(problem)) is not None:
         # A narrow run is differentiated only where it is part of the answer.
-        given = narrower, problem, untimed, origin
+        given = narrower, problem, untimed, design
         narrower, own, own_untimed, at = given if solver._extrapolates else _held(given)
         bare = Record(probe=record.probe, current_task=record.current_task)
         narrow = corrected_run(driver.train(narrower, own, at, bare, course)[1], own_untimed, at)
@@ -122,16 +132,16 @@ def run_stages(
         run, bias, limitless = call(joined, both, untimed, record, solver._extrapolates, is_tested)
 
     outputs, scored = run.observations.outputs, problem.for_scores()
-    scores = call(score, scored, record, course.phases, outputs, origin.key, pooled)
+    scores = call(score, scored, record, course.phases, outputs, design.key, pooled)
     samples = np.array(solver._samples) if is_tested and limitless is None else None
     state, run = run.state, dataclasses.replace(run, state=None)
     measured = problem.for_scores(*MEASURED), problem.network._base_width, record, course
-    solution = call(conclude, run, scores, bias, limitless, samples, *measured, origin.key)
+    solution = call(conclude, run, scores, bias, limitless, samples, *measured, design.key)
     status = dataclasses.replace(solution.status, _advice=advice_on(problem))
     if driver.may_have_failed(status):
         status = dataclasses.replace(status, stable_rate=call(stable_rate, untimed))
     names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
-    kept = call(make_checkpoint, untimed, tasks[0], origin, state) if record.checkpoint else None
+    kept = call(make_checkpoint, untimed, tasks[0], design, state) if record.checkpoint else None
     return solver, dataclasses.replace(
         solution,
         status=with_advice_on_narrow_runs(status) if solver._extrapolates else status,
@@ -146,8 +156,10 @@ def _held(tree: Result) -> Result:
     return tree if is_eager(tree) else frozen(tree)
 
 
-def origin_of(solver: Solver, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
-    return solver._origin(problem, record, key)
+def design_of(
+    solver: Solver, problem: Problem, record: Record, key: PRNGKeyArray
+) -> SamplingDesign:
+    return solver._design(problem, record, key)
 
 
 def earlier_states(problem: Problem) -> TrainState | None:
@@ -155,12 +167,12 @@ def earlier_states(problem: Problem) -> TrainState | None:
 
 
 def draw(
-    solver: Solver, problem: Problem, origin: Origin, record: Record, number: Int[Array, ""]
+    solver: Solver, problem: Problem, design: SamplingDesign, record: Record, number: Int[Array, ""]
 ) -> Model:
     """Return the replica of this number, before its training."""
-    key = replica_key(origin.key, number)
+    key = replica_key(design.key, number)
     earlier = jax.tree.map(lambda x: x[number], earlier_states(problem))
-    return solver._model(problem.for_replica(key), record, origin, key, earlier)
+    return solver._model(problem.for_replica(key), record, design, key, earlier)
 
 
 def _scatter(run: Run, problem: Problem, record: Record) -> Scalar:

@@ -59,7 +59,7 @@ class _Scouting(diffrax.AbstractWrappedSolver, diffrax.AbstractAdaptiveSolver):
         ahead = dataclasses.replace(
             args, duration=args.duration * (t1 - t0), model_state=model_state
         )
-        scout = _tamed((y0, ahead), function=_scout)
+        scout = _with_finite_derivative((y0, ahead), function=_scout)
         args = dataclasses.replace(args, model_state=scout.model_state)
         y1, error, dense, inner, result = self.solver.step(terms, t0, t1, y0, args, inner, True)
         return y1, error, dense, (inner, scout.model_state), result
@@ -100,7 +100,9 @@ def _velocity(leaves: list[Array], stretch: _Stretch) -> list[Array]:
 
 
 @eqx.filter_custom_jvp
-def _tamed(point: tuple[list[Array], _Stretch], *, function: Callable[..., PyTree]) -> Any:
+def _with_finite_derivative(
+    point: tuple[list[Array], _Stretch], *, function: Callable[..., PyTree]
+) -> Any:
     """`function(*point)`, with a finite derivative where it overflows.
 
     The integrator rejects such a step, but reverse mode would still multiply its infinities by 0.
@@ -108,9 +110,11 @@ def _tamed(point: tuple[list[Array], _Stretch], *, function: Callable[..., PyTre
     return function(*point)
 
 
-@_tamed.def_jvp
-def _tamed_jvp(primals: PyTree, tangents: PyTree, *, function: Callable[..., PyTree]) -> Any:
-    value = _tamed(*primals, function=function)
+@_with_finite_derivative.def_jvp
+def _with_finite_derivative_jvp(
+    primals: PyTree, tangents: PyTree, *, function: Callable[..., PyTree]
+) -> Any:
+    value = _with_finite_derivative(*primals, function=function)
     calm = jnp.stack([jnp.all(abs(leaf) < 1e12) for leaf in jax.tree.leaves(value)]).all()
 
     def safely(point: tuple[list[Array], _Stretch]) -> Any:
@@ -155,7 +159,7 @@ def flow(
         return _worst_rms(jax.tree.unflatten(structure, error).readout if kinked else error)
 
     solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(lambda _, *point: _tamed(point, function=_velocity)),
+        diffrax.ODETerm(lambda _, *point: _with_finite_derivative(point, function=_velocity)),
         _Scouting(method) if scouting else method,
         t0=0.0,
         t1=jnp.where(status.ok & (fraction > 0), 1.0, 0.0),

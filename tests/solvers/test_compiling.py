@@ -17,7 +17,7 @@ from dmft.solvers._eager import Eager
 TASKS = random_tasks((3, 3), inputs=7)
 TRAINING = dmft.GradientDescent(learning_rate=0.3, steps=12, batch_size=2)
 SOLVER = dmft.Causal(samples=96, replicas=3)
-ALL = {"assemble", "origin_of", "draw", "train", "corrected", "score", "conclude"}
+ALL = {"assemble", "design_of", "draw", "train", "corrected", "score", "conclude"}
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_a_later_solve_compiles_only_what_has_changed(compiled):
     assert anew(richness=0.2, learning_rate=0.1) == set()
     assert anew(steps=[300, 5]) == {"assemble"}
     assert anew(solver=dmft.Causal(samples=96, replicas=5)).isdisjoint({"draw", "train"})
-    assert anew(solver=dmft.Causal(samples=80, replicas=3)) == {"origin_of", "draw", "train"}
+    assert anew(solver=dmft.Causal(samples=80, replicas=3)) == {"design_of", "draw", "train"}
     assert "draw" not in anew(record=dmft.Record(per_phase=2))
     anew(learning_rate=optax.linear_schedule(0.3, 0, 12))
     assert anew(learning_rate=np.full(40, 0.1), steps=40) == {"assemble"}

@@ -16,7 +16,7 @@ from cases import DESCENT, ENDS, SMALL, SMALL_ITERATED, random_tasks, reference,
 import dmft
 from dmft.problem._assembly import assemble
 from dmft.solvers import _sharding
-from dmft.solvers._checkpoint import Origin
+from dmft.solvers._checkpoint import SamplingDesign
 from dmft.solvers._eager import _draw
 from dmft.solvers._once import plan
 
@@ -149,7 +149,13 @@ def test_groups_of_replicas_give_each_its_own_answer(transform, monkeypatch):
 
 def test_a_group_holds_the_data_and_the_settings_once():
     problem = assemble(dmft.MLP(), random_tasks(), DESCENT)
-    given = dmft.FiniteWidth(width=8), problem, Origin(jax.random.key(0)), ENDS, np.arange(3)
+    given = (
+        dmft.FiniteWidth(width=8),
+        problem,
+        SamplingDesign(jax.random.key(0)),
+        ENDS,
+        np.arange(3),
+    )
     (group,) = eqx.filter_eval_shape(_draw, *given)
     assert group.shared.problem.x.shape == (8, 10)
     assert group.shared.problem.network.richness.shape == ()

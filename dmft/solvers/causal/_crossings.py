@@ -24,7 +24,7 @@ from ...rules._optimizer import Optimizer
 from ...training._record import Record
 from ...training._state import TrainState
 from ...training._step import train_step
-from .._checkpoint import Origin
+from .._checkpoint import SamplingDesign
 from .._solver import Solver
 from ..limit._population import Population, PopulationStep
 from ._solver import Causal
@@ -119,8 +119,8 @@ class CrossingCausal(Causal):
         self,
         problem: Problem,
         record: Record,
-        origin: Origin,
+        design: SamplingDesign,
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Population:
-        return _CrossingPopulation(**vars(super()._model(problem, record, origin, key, earlier)))
+        return _CrossingPopulation(**vars(super()._model(problem, record, design, key, earlier)))

@@ -15,14 +15,14 @@ from ...training._model import Model
 from ...training._record import Record
 from ...training._state import TrainState
 from .._budget import population_bytes, population_cost
-from .._checkpoint import Origin
-from .._solver import plain_origin
+from .._checkpoint import SamplingDesign
+from .._solver import plain_design
 from ..finite._network import RealNetwork
 from ..limit._population import Population
 from ..limit._resume import earlier_rank, was_dense
-from ..limit._solver import DEFAULT_SAMPLES, sampling_origin
+from ..limit._solver import DEFAULT_SAMPLES, sampling_design
 from ._channels import SampledChannels
-from ._layers import draw_layers, even_inputs
+from ._layers import conditioning_inputs, draw_layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +63,13 @@ class OfNeurons(_Sampling):
     def step_cost(self, record: Record) -> float:
         return population_cost(self.problem, self.samples, self.capacity() or self.samples)
 
-    def origin(self, key: PRNGKeyArray) -> Origin:
-        even = even_inputs(self.problem, self.samples)
-        return dataclasses.replace(sampling_origin(self.problem, key), even_inputs=even)
+    def design(self, key: PRNGKeyArray) -> SamplingDesign:
+        inputs = conditioning_inputs(self.problem, self.samples)
+        return dataclasses.replace(sampling_design(self.problem, key), conditioning_inputs=inputs)
 
-    def model(self, origin: Origin, key: PRNGKeyArray, earlier: TrainState | None) -> Model:
+    def model(self, design: SamplingDesign, key: PRNGKeyArray, earlier: TrainState | None) -> Model:
         known = None if earlier is None else earlier.summary
-        layers, rank = draw_layers(self.problem, origin, self.samples, key, known), self.capacity()
+        layers, rank = draw_layers(self.problem, design, self.samples, key, known), self.capacity()
         return Population(self.problem, self.equations, *layers, rank, self.rank_tolerance, earlier)
 
 
@@ -91,10 +91,10 @@ class OfChannels(_Sampling):
     def step_cost(self, record: Record) -> float:
         return SampledChannels(self.problem).step_cost(record, self.samples)
 
-    def origin(self, key: PRNGKeyArray) -> Origin:
-        return plain_origin(self.problem, key)
+    def design(self, key: PRNGKeyArray) -> SamplingDesign:
+        return plain_design(self.problem, key)
 
-    def model(self, origin: Origin, key: PRNGKeyArray, earlier: TrainState | None) -> Model:
+    def model(self, design: SamplingDesign, key: PRNGKeyArray, earlier: TrainState | None) -> Model:
         channels = SampledChannels(self.problem)
         weights = channels.initialize(self.samples, key)
         return RealNetwork(self.problem, channels, self.equations, weights, earlier)

@@ -1,4 +1,4 @@
-"""A population's initial weights, with even noise in every layer where the examples are few."""
+"""A population's initial weights: quasi-random in every layer, where the examples are few."""
 
 import dataclasses
 import operator
@@ -13,13 +13,13 @@ from ...problem._arrays import divide, root
 from ...problem._layers import Dense
 from ...problem._networks import Network, hidden_scales
 from ...problem._problem import Problem
-from .._checkpoint import Origin
+from .._checkpoint import SamplingDesign
 from .._sampling import (
     SAMPLES_PER_MATCHED,
     SOBOL_DIMENSIONS,
     circulants,
-    even_normal,
     normal,
+    quasi_normal,
     whitened,
 )
 from .._sharding import over_samples
@@ -31,8 +31,8 @@ _FEWEST_SAMPLES = 1024
 _JITTER = 0.03
 
 
-def even_inputs(problem: Problem, samples: int) -> Float[Array, "example input"] | None:
-    """Return the inputs whose fields are to be even at depth."""
+def conditioning_inputs(problem: Problem, samples: int) -> Float[Array, "example input"] | None:
+    """Return the inputs whose fields are to be quasi-random at depth too."""
     if problem.start is not None:
         return problem.start.even_inputs
     room = min(samples // SAMPLES_PER_MATCHED, SOBOL_DIMENSIONS) - problem.num_outputs - 1
@@ -44,28 +44,28 @@ def even_inputs(problem: Problem, samples: int) -> Float[Array, "example input"]
 
 def draw_layers(
     problem: Problem,
-    origin: Origin,
+    design: SamplingDesign,
     samples: int,
     key: PRNGKeyArray,
     known: Float[Array, "layer example sample"] | None,
 ) -> tuple[InputOutputLayers, tuple[Matrix, ...]]:
     """Return the first layer with the biases and the readout, and the matrices between them.
 
-    A checkpoint has the matrices' even directions `known`, so that it need not keep the inputs.
+    A checkpoint has the conditioned directions `known`, so that it need not keep the inputs.
     """
-    assert origin.directions is not None
-    network, inputs, count = problem.network, origin.even_inputs, problem.network.depth - 1
-    outer = first = draw_outer_layers(problem, origin.directions, samples, key)
+    assert design.directions is not None
+    network, inputs, count = problem.network, design.conditioning_inputs, problem.network.depth - 1
+    outer = first = draw_outer_layers(problem, design.directions, samples, key)
     matrices: Matrix = circulants(jax.random.fold_in(key, 1), count, samples)
     fields = None if known is None else jnp.zeros_like(known[0])
     if inputs is not None:
         if problem.start is not None:
             earlier = dataclasses.replace(problem, x=inputs)
-            first = draw_outer_layers(earlier, origin.directions, samples, key)
+            first = draw_outer_layers(earlier, design.directions, samples, key)
         fields = first.initial(jnp.arange(len(inputs)))
     if fields is not None:
         matrices, biases, readouts = jax.lax.scan(
-            lambda below, drawn: _even_layer(network, problem.num_outputs, below, *drawn),
+            lambda below, drawn: _conditioned_layer(network, problem.num_outputs, below, *drawn),
             fields,
             (matrices, jax.random.split(jax.random.fold_in(key, 2), count), known),
         )[1]
@@ -73,7 +73,7 @@ def draw_layers(
     return outer, tuple(jax.tree.map(operator.itemgetter(n), matrices) for n in range(count))
 
 
-def _even_layer(
+def _conditioned_layer(
     network: Network,
     outputs: int,
     below: Field,
@@ -81,9 +81,9 @@ def _even_layer(
     key: PRNGKeyArray,
     directions: Field | None,
 ) -> tuple[Field, tuple[Conditioned, Array, Array]]:
-    """Give a layer one set of even points: for a readout, its bias, and the features below."""
-    (examples, samples), (even_key, order_key, jitter_key) = below.shape, jax.random.split(key, 3)
-    points = even_normal(even_key, outputs + 1 + examples, samples)
+    """Give a layer one set of Sobol points: for a readout, its bias, and the features below."""
+    (examples, samples), (sobol_key, order_key, jitter_key) = below.shape, jax.random.split(key, 3)
+    points = quasi_normal(sobol_key, outputs + 1 + examples, samples)
     # In their own order, every layer's points would share one pattern.
     points = over_samples(points[:, jax.random.permutation(order_key, samples)])
     readout, bias, images = jnp.split(points, [outputs, outputs + 1])

@@ -13,7 +13,7 @@ from ...problem._training import above_zero
 from ...training._model import Model
 from ...training._record import Record
 from ...training._state import TrainState
-from .._checkpoint import Origin
+from .._checkpoint import SamplingDesign
 from .._refine import as_sampling_tolerance
 from .._solver import as_equations
 from ..limit._resume import earlier_rank
@@ -118,8 +118,8 @@ class Causal(SamplingSolver):
     def _advice(self, problem: Problem, record: Record) -> str:
         return self._sampling(problem).advice or super()._advice(problem, record)
 
-    def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
-        return self._sampling(problem).origin(key)
+    def _design(self, problem: Problem, record: Record, key: PRNGKeyArray) -> SamplingDesign:
+        return self._sampling(problem).design(key)
 
     def _dense(self, problem: Problem) -> bool:
         return problem.network.depth > 1 and self._sampling(problem).capacity() is None
@@ -144,11 +144,11 @@ class Causal(SamplingSolver):
         self,
         problem: Problem,
         record: Record,
-        origin: Origin,
+        design: SamplingDesign,
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Model:
-        return self._sampling(problem).model(origin, key, earlier)
+        return self._sampling(problem).model(design, key, earlier)
 
 
 def default_samples(network: Network) -> int:

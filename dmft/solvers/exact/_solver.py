@@ -19,7 +19,7 @@ from ...training._model import Model
 from ...training._record import Record
 from ...training._state import TrainState
 from .._budget import float_bytes, population_bytes, population_cost
-from .._checkpoint import Origin
+from .._checkpoint import SamplingDesign
 from .._second_order import Setting
 from .._sharding import is_spread
 from .._solver import Solver
@@ -93,7 +93,7 @@ class Exact(Solver):
         self,
         problem: Problem,
         record: Record,
-        origin: Origin,
+        design: SamplingDesign,
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Model:

@@ -15,7 +15,7 @@ from ...problem._problem import Problem
 from ...problem._standard import StandardMLP
 from ...training._record import Record
 from ...training._state import TrainState
-from .._checkpoint import Origin
+from .._checkpoint import SamplingDesign
 from .._second_order import Setting
 from .._solver import Solver, as_equations
 from ._architecture import Architecture, FullyConnected
@@ -112,7 +112,7 @@ class FiniteWidth(Solver):
         self,
         problem: Problem,
         record: Record,
-        origin: Origin,
+        design: SamplingDesign,
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> RealNetwork:

@@ -21,7 +21,7 @@ from ...training._record import Record
 from ...training._state import TrainState
 from .._budget import float_bytes, population_bytes, population_cost, refuse_if_too_large
 from .._capabilities import TWO_TIME, WINDOWS, Request, check_capabilities, in_cheapest_space
-from .._checkpoint import Origin
+from .._checkpoint import SamplingDesign
 from .._refine import as_sampling_tolerance
 from .._sampling import as_key, principal_directions
 from .._solver import as_equations
@@ -29,7 +29,7 @@ from ..limit._inputs import draw_outer_layers
 from ..limit._population import Population
 from ..limit._solver import DEFAULT_REPLICAS, DEFAULT_SAMPLES, SamplingSolver
 from ._iteration import Iteration
-from ._playback import solve_whole_run
+from ._paths import solve_whole_run
 from ._unrolled import past_size, unroll
 from ._whole_run import SMOOTHING, lazy_guess, whole_window
 from ._windows import Windowed
@@ -194,26 +194,28 @@ class FixedPoint(SamplingSolver):
         steps, depth = sum(problem.steps) + past_size(problem)[0], problem.network.depth
         return _USUAL_ITERATIONS * self.samples * values * depth**2 * (values * steps + 200)
 
-    def _origin(self, problem: Problem, record: Record, key: PRNGKeyArray) -> Origin:
-        origin = super()._origin(problem, record, key)
+    def _design(self, problem: Problem, record: Record, key: PRNGKeyArray) -> SamplingDesign:
+        design = super()._design(problem, record, key)
         if not _two_time(problem, record):
-            return origin
-        return Origin(origin.key, origin.directions, schedule=unroll(problem.for_replica(key)))
+            return design
+        return SamplingDesign(
+            design.key, design.directions, schedule=unroll(problem.for_replica(key))
+        )
 
     def _model(
         self,
         problem: Problem,
         record: Record,
-        origin: Origin,
+        design: SamplingDesign,
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Model:
-        assert origin.directions is not None
-        rule, schedule = self._rule(problem, record), origin.schedule
+        assert design.directions is not None
+        rule, schedule = self._rule(problem, record), design.schedule
         if schedule is not None and problem.draws:
             schedule = unroll(problem)
         everything = problem if schedule is None else dataclasses.replace(problem, x=schedule.x)
-        outer_layers = draw_outer_layers(everything, origin.directions, self.samples, key)
+        outer_layers = draw_outer_layers(everything, design.directions, self.samples, key)
         population = Population(problem, self.equations, outer_layers, earlier=earlier)
         if schedule is None:
             return Windowed(problem, population, rule)

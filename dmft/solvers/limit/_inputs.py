@@ -14,7 +14,7 @@ from ...problem._arrays import contract
 from ...problem._networks import ScaledNetwork
 from ...problem._problem import Problem
 from ...problem._spaces import Space
-from .._sampling import SOBOL_DIMENSIONS, even_normal, normal, recycled_normal
+from .._sampling import SOBOL_DIMENSIONS, normal, quasi_normal, recycled_normal
 from .._sharding import over_samples
 
 Indices = Int[Array, " example"]
@@ -114,14 +114,14 @@ def make_outer_layers(
 def draw_outer_layers(
     problem: Problem, directions: Float[Array, "direction input"], samples: int, key: PRNGKeyArray
 ) -> InputOutputLayers:
-    """Even noise goes to the readout, the first bias and the inputs' `directions`, in that order.
+    """Sobol points go to the readout, the first bias and the inputs' `directions`, in that order.
 
     Plain noise fills the other directions, so that the draw is right for any x near this one.
     """
-    even_key, weight_key, bias_key, readout_key = jax.random.split(key, 4)
+    sobol_key, weight_key, bias_key, readout_key = jax.random.split(key, 4)
     outputs = min(problem.num_outputs, SOBOL_DIMENSIONS)
-    even = even_normal(even_key, outputs + 1 + len(directions), samples)
-    readout, bias, along = jnp.split(even, [outputs, outputs + 1])
+    points = quasi_normal(sobol_key, outputs + 1 + len(directions), samples)
+    readout, bias, along = jnp.split(points, [outputs, outputs + 1])
     inputs = problem.x.shape[1]
 
     def times_weights(x: Array | None) -> Array:

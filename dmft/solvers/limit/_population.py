@@ -114,10 +114,10 @@ class Population(Model):
 
     def finish(self, run: Run, state: TrainState, record: Record) -> Run:
         stats = run.stats | self._ranks(state)
-        even = [matrix.directions for matrix in self.matrices if isinstance(matrix, Conditioned)]
-        if run.state is not None and even:
+        known = [matrix.directions for matrix in self.matrices if isinstance(matrix, Conditioned)]
+        if run.state is not None and known:
             run = dataclasses.replace(
-                run, state=dataclasses.replace(run.state, summary=jnp.stack(even))
+                run, state=dataclasses.replace(run.state, summary=jnp.stack(known))
             )
         return dataclasses.replace(run, stats=stats, initial_ntk=self.initial_ntk(record))
 

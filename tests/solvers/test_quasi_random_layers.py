@@ -1,4 +1,4 @@
-"""Even noise in the deeper layers keeps the limit, and lowers the scatter around it."""
+"""Quasi-random noise in the deeper layers keeps the limit, and lowers the scatter around it."""
 
 import dataclasses
 
@@ -33,12 +33,12 @@ def test_the_limit_is_the_exact_one_and_without_skips_the_scatter_falls(skip):
     network = dmft.MLP(depth=3, activation="linear", skip=skip, bias_scale=0.3)
     problem = network, tasks, dmft.GradientDescent(learning_rate=0.1, steps=15)
     exact = dmft.solve(*problem, dmft.Exact(), record=ENDS)
-    even, plain = (
+    quasi, plain = (
         dmft.solve(*problem, dmft.Causal(samples=samples, replicas=32), record=ENDS)
         for samples in (1024, 1008)
     )
-    assert_agree(even, exact)
-    assert skip or rms(even.outputs_stderr) < 0.7 * rms(plain.outputs_stderr)
+    assert_agree(quasi, exact)
+    assert skip or rms(quasi.outputs_stderr) < 0.7 * rms(plain.outputs_stderr)
 
 
 @pytest.mark.slow

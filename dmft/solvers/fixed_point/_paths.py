@@ -1,4 +1,4 @@
-"""A fixed point on two-time kernels, played back through the driver like any other model.
+"""A fixed point on two-time kernels, whose paths the driver follows like any other model's.
 
 The driver then does the recording, the status and the count of steps as it does for every solver.
 """
@@ -33,17 +33,17 @@ from ._unrolled import past_size
 from ._whole_run import fixed_point
 
 
-def solve_whole_run(population: Population, window: Window, rule: Iteration) -> "Playback":
+def solve_whole_run(population: Population, window: Window, rule: Iteration) -> "SolvedPaths":
     order, reached, progress = fixed_point(population.equations, window, rule)
     # Recomputed from the fixed point, so that every observable has its full derivative.
     new, paths = population.equations._average(dataclasses.replace(order, ntk=None), window)
     network = window.initial_network.network
-    return Playback(
+    return SolvedPaths(
         population.problem, population, network, order.outputs, new, paths, reached, progress
     )
 
 
-class Playback(Model):
+class SolvedPaths(Model):
     """It has no parameters. Its state is the time along the paths, counted from the very start."""
 
     population: Population
@@ -65,7 +65,7 @@ class Playback(Model):
 
     def enter(self, state: TrainState, batch: Batch) -> tuple[BatchStep, TrainState]:
         outputs = self.driving_outputs[:, batch.indices]
-        return _PlaybackStep(batch, self.population.equations, self.problem, outputs), state
+        return _PathStep(batch, self.population.equations, self.problem, outputs), state
 
     def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
         problem, paths, time = self.problem, self.paths, state.model_state
@@ -94,7 +94,7 @@ class Playback(Model):
         )
 
 
-class _PlaybackStep(BatchStep):
+class _PathStep(BatchStep):
     problem: Problem
     outputs: Float[Array, "time example output"]
 
