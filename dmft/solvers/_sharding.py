@@ -10,7 +10,9 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 Tree = TypeVar("Tree")
 
-_BUSY = 2e9  # bytes at work, past which a larger group is no faster on an accelerator
+# Bytes at work on an accelerator. Moving so many takes far longer than launching a step's kernels,
+# and it leaves room for a gradient, and for an estimate that is too low.
+_BUSY = 2e9
 _CACHE = 5e5  # bytes
 _MANY = 64  # replicas. Fewer are not worth a program that depends on their number.
 

@@ -94,6 +94,7 @@ def test_at_richness_0_sampled_channels_agree_with_exact(depth, tmp_path):
     tasks, record = images((4, 5, 2)), dmft.Record(per_phase=1, kernels=True, per_output=True)
     exact = dmft.solve(network, tasks, STEPS, dmft.Exact(), record=record)
     found = dmft.solve(network, tasks, STEPS, record=record)
+    assert not any("replicas differ" in note for note in found.notes)
     error = rms(found.outputs_stderr, 0)
     assert rms(found.outputs, exact.outputs) < 2 * error < 0.1 * rms(exact.outputs, 0)
     kernel = found.estimate(lambda one: one.feature_kernel)

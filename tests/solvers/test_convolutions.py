@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import ENDS
+from cases import ENDS, ONE_NETWORK
 from plain_convolutions import first_weights, images, written_out
 
 import dmft
@@ -67,6 +67,23 @@ def test_training_follows_the_definition(network):
         expected = outputs(weights, everything, task.x)
         assert np.abs(expected).max() > 1e-3
         np.testing.assert_allclose(solution.outputs[1 + number], expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_an_accelerator_trains_a_resnet_as_a_cpu_does(monkeypatch):
+    def outputs(record):
+        network, training = (
+            dmft.ResNet(depth=3, activation="tanh"),
+            dmft.GradientDescent(learning_rate=0.2, steps=4),
+        )
+        return dmft.solve(network, images((6, 6)), training, ONE_NETWORK, record=record).outputs[-1]
+
+    expected, calls, convolve = outputs(ENDS), [], Convolution.convolve
+    monkeypatch.setattr("dmft.solvers.finite._convolutional_forward.on_cpu", lambda: False)
+    monkeypatch.setattr(Convolution, "convolve", lambda *all: calls.append(1) or convolve(*all))
+    found = outputs(dmft.Record(per_phase=2))  # another record, so that it is compiled anew
+    assert calls
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("size", "stride"), [(1, 2), (2, 1), (3, 1), (3, 2), (4, 3), (5, 2)])

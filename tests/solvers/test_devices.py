@@ -11,7 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import DESCENT, ENDS, SMALL, SMALL_ITERATED, random_tasks, reference, reference_error
+from cases import (
+    DESCENT,
+    ENDS,
+    ONE_NETWORK,
+    SMALL,
+    SMALL_ITERATED,
+    random_tasks,
+    reference,
+    reference_error,
+)
+from plain_convolutions import images
 
 import dmft
 from dmft.problem._assembly import assemble
@@ -76,8 +86,22 @@ def test_a_solve_and_its_gradient_lower_for_accelerators(solver, depth, platform
     assert faults(lowered(loss if reports else jax.value_and_grad(loss))) == set()
 
 
+@pytest.mark.slow
+def test_convolutions_lower_for_a_gpu_at_full_precision(monkeypatch):
+    monkeypatch.setattr("dmft.solvers.finite._convolutional_forward.on_cpu", lambda: False)
+    tasks = images((3, 5))
+
+    def loss(richness):
+        network = dmft.CNN(depth=2, richness=richness)
+        return dmft.solve(network, tasks, DESCENT, ONE_NETWORK, record=ENDS, throw=False).loss
+
+    text = jax.export.export(jax.jit(loss), platforms=["cuda"])(0.5).mlir_module()
+    assert "stablehlo.convolution" in text
+    assert faults(text) == set()
+
+
 def faults(text):
-    products = re.findall(r"stablehlo\.dot_general.*", text)
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     found = dict(
         callback=re.search(r"custom_call @\w*callback|infeed|outfeed|stablehlo\.(send|recv)", text),
         float64=re.search(r"[x<]f64>", text),
