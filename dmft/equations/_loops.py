@@ -1,4 +1,4 @@
-"""Loops that work in both modes of autodiff, and in little memory."""
+"""Loops and branches that work under `vmap` and in both modes of autodiff, in little memory."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Int, PyTree
+
+from ..problem._arrays import is_eager
 
 Carry = TypeVar("Carry")
 Tree = TypeVar("Tree")
@@ -42,6 +44,26 @@ def is_batched(tree: PyTree) -> PyTree[bool]:
 
     probe(arrays)
     return jax.tree.unflatten(structure, [found.get(n, False) for n in range(len(leaves))])
+
+
+def batched_with(given: PyTree, tree: Tree) -> Tree:
+    """Return `tree`, whose real numbers have the axis of any `vmap` over `given`.
+
+    A derivative rule needs this where a tangent depends on more than its value does: JAX settles
+    the axes of a compiled batch from the values alone, before it has seen the rule.
+    """
+    if is_eager(given):
+        return tree
+    floats, rest = eqx.partition(tree, eqx.is_inexact_array)
+    floats, structure = jax.tree.flatten(floats)
+    floats = _depending_on(jax.tree.leaves(eqx.filter(given, eqx.is_array)), floats)
+    return eqx.combine(jax.tree.unflatten(structure, floats), rest)
+
+
+@jax.jit
+def _depending_on(arrays: list[Array], values: list[Array]) -> list[Array]:
+    either = jnp.stack([jnp.all(x == x) for x in arrays]).all()
+    return [jnp.where(either, x, x) for x in values]  # XLA removes all of this
 
 
 def when(is_needed: Bool[Array, ""], compute: Callable[[], Tree], otherwise: Tree) -> Tree:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..equations._lazy import typical_field
+from ..equations._loops import batched_with
 from ..problem._status import Code, code_if, note
 from ..results._solution import Solution
 from ..training._record import Record, Timeline
@@ -68,7 +69,8 @@ class KinkedSolve(eqx.Module):
 
 @eqx.filter_custom_jvp
 def _solve(settings: Settings, key: PRNGKeyArray, solve: KinkedSolve) -> Solution:
-    return solve.core(settings, solve.record, solve.timeline, None, key)
+    solution = solve.core(settings, solve.record, solve.timeline, None, key)
+    return batched_with((settings, key), solution)
 
 
 @_solve.def_jvp
@@ -88,7 +90,7 @@ def _jvp(primals: PyTree, tangents: PyTree) -> tuple[Solution, Solution | None]:
             parts.append(part)
             ok &= found.status.ok
             if isinstance(way, Crossings):  # its values are the true ones, which saves a solve
-                solution = found
+                solution = batched_with((settings, key), found)
     solution = solve(settings, key) if solution is None else solution
     for way, along in differenced.items():
         share = way.step or (_STEP if settings[0]._is_kinked else _SMOOTH_STEP)

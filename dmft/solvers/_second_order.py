@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from ..equations._loops import batched_with
 from ..problem._arrays import Scalar
 from ..problem._status import guarded
 
@@ -23,7 +24,7 @@ def first_order_only(result: Tree, settings: dict[str, Setting]) -> Tree:
 
 @eqx.filter_custom_jvp
 def _identity(result: Tree, settings: dict[str, Setting]) -> Tree:
-    return result
+    return batched_with(settings, result)
 
 
 @_identity.def_jvp
@@ -33,7 +34,7 @@ def _identity_jvp(primals: tuple, tangents: tuple) -> tuple:
         if move is not None:
             zero = _zero_slope(*settings[name], name=name) * move
             tangent = jax.tree.map(functools.partial(_plus, zero), result, tangent)
-    return result, tangent
+    return batched_with(settings, result), tangent
 
 
 def _plus(zero: Scalar, value: Array, tangent: Array | None) -> Array | None:

@@ -92,9 +92,19 @@ def test_transformations_compose():
         np.testing.assert_allclose(jacobian(ORDINARY), np.diag(slope), rtol=5e-3)
 
 
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_a_sweep_that_is_compiled_first_and_differentiated_later(mode):
+    """The status holds a number that is the same for all its points."""
+    points = jnp.stack([ORDINARY, 2 * ORDINARY])
+    found = mode(jax.jit(lambda points: jax.vmap(total)(points).sum()))(points)
+    np.testing.assert_allclose(found, -np.exp(-points), rtol=0.02)
+
+
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-def test_second_derivatives(inner, outer):
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_second_derivatives(inner, outer, on_cpu, monkeypatch):
+    monkeypatch.setattr(_kinks, "on_cpu", lambda: on_cpu)
     found = outer(inner(lambda x: total(x**2 * ORDINARY)))(1.0)
     expected = np.sum((4 * ORDINARY**2 - 2 * ORDINARY) * np.exp(-ORDINARY))
     np.testing.assert_allclose(found, expected, rtol=0.01)

@@ -186,3 +186,29 @@ def test_the_gradient_in_similarity_equals_the_closed_forms(solver):
     points = jnp.array([0.0, 0.3, 1.0])
     found, expected = (jax.vmap(jax.grad(f))(points) for f in (simulated, theory))
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("activation", "solver", "derivative"),
+    [
+        ("relu", CAUSAL, None),
+        ("relu", CAUSAL, dmft.Crossings()),
+        ("tanh", NARROW, None),
+    ],
+    ids=["Differences", "Crossings", "FiniteWidth"],
+)
+def test_a_compiled_sweep_has_its_points_gradients(activation, solver, derivative):
+    """The objective reads the tasks' weights, which are the same at every point."""
+
+    def objective(point):
+        network = dmft.MLP(activation=activation, richness=point[0])
+        training = dmft.GradientDescent(learning_rate=point[1:], steps=2)
+        options = dict(record=ENDS, derivative=derivative)
+        found = dmft.solve(network, random_tasks(), training, solver, **options)
+        return found.loss[-1] @ found.task_weights[0]
+
+    points = jnp.array([[0.5, 0.2, 0.3, 0.4, 0.5], [1.0, 0.6, 0.5, 0.4, 0.3]])
+    found = jax.grad(jax.jit(lambda points: jax.vmap(objective)(points).sum()))(points)
+    expected = jax.grad(objective)(points[1])
+    np.testing.assert_allclose(found[1], expected, rtol=1e-3, atol=1e-5)
