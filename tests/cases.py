@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -19,6 +20,9 @@ needs_mnist = pytest.mark.skipif(
     not (pathlib.Path(os.environ.get("DMFT_DATA", "")) / "mnist").is_dir(),
     reason="DMFT_DATA does not name a folder that holds mnist/",
 )
+
+
+needs_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it counts a CPU's work")
 
 
 def names(prefix):

@@ -13,7 +13,12 @@ from ..problem._problem import Problem
 from ..problem._training import GradientFlow
 from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
+from ._sharding import devices_on, on_cpu
 from .limit._inputs import carried_examples
+
+_BUSY = 2e9  # bytes: moving so many takes an accelerator far longer than launching a step does
+_CACHE = 5e5  # bytes
+_MANY = 64  # replicas. Fewer are not worth a program that depends on their number.
 
 
 def float_bytes() -> int:
@@ -80,6 +85,26 @@ def available_bytes() -> float:
 
     on_device = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return on_device or min([psutil.virtual_memory().total, *cgroup_limits(pathlib.Path("/"))])
+
+
+def group_size(replicas: int, size: float) -> int:
+    """Return how many replicas of `size` bytes train side by side, on all devices together.
+
+    An accelerator takes as many as keep it busy, and leaves most of its memory for a gradient. A
+    CPU is fastest with one in its cache at a time, unless they are many and tiny. The groups are
+    equal, so that one program serves them all.
+    """
+    devices = devices_on("replicas")
+    room = _CACHE * (replicas >= _MANY)
+    if not on_cpu():
+        room = min(_BUSY, available_bytes() / 8) * devices_on("samples")
+    most = max(1, min(int(room / size), replicas // devices))
+    return devices * max(n for n in range(1, most + 1) if replicas // devices % n == 0)
+
+
+def memories() -> int:
+    """Return how many memories a solve is divided among. A CPU's devices share one."""
+    return 1 if on_cpu() else devices_on("replicas") * devices_on("samples")
 
 
 def usable_cores() -> int:

@@ -19,11 +19,10 @@ from ..problem._training import GradientFlow
 from ..training._course import course_of
 from ..training._driver import begin
 from ..training._record import Record, Timeline
-from ._budget import integrator_copies, refuse_if_too_large
+from ._budget import integrator_copies, memories, refuse_if_too_large
 from ._capabilities import in_cheapest_space
 from ._compiled import bounded_jit
 from ._derivatives import Differences, Policy
-from ._sharding import memories
 from ._stages import Settings, draw
 
 

@@ -10,12 +10,6 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 Tree = TypeVar("Tree")
 
-# Bytes at work on an accelerator. Moving so many takes far longer than launching a step's kernels,
-# and it leaves room for a gradient, and for an estimate that is too low.
-_BUSY = 2e9
-_CACHE = 5e5  # bytes
-_MANY = 64  # replicas. Fewer are not worth a program that depends on their number.
-
 
 def check_mesh(solver: object) -> None:
     mesh = jax.sharding.get_abstract_mesh()
@@ -25,40 +19,23 @@ def check_mesh(solver: object) -> None:
             "`jax.sharding.Mesh(devices, names)`"
         )
     for axis, name in (("replicas", "replicas"), ("samples", "samples"), ("samples", "width")):
-        if (getattr(solver, name, None) or 0) % _devices(axis):
+        if (getattr(solver, name, None) or 0) % devices_on(axis):
             raise ValueError(
                 f"`{name}` is {getattr(solver, name)}, which does not divide among the "
-                f"{_devices(axis)} devices on the mesh's {axis!r} axis"
+                f"{devices_on(axis)} devices on the mesh's {axis!r} axis"
             )
 
 
-def _devices(axis: str) -> int:
+def devices_on(axis: str) -> int:
     return jax.sharding.get_abstract_mesh().shape.get(axis, 1)
 
 
 def is_spread() -> bool:
-    return _devices("replicas") * _devices("samples") > 1
+    return devices_on("replicas") * devices_on("samples") > 1
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
-
-
-def group_size(replicas: int, size: float) -> int:
-    """Return how many replicas of `size` bytes train side by side, on all devices together.
-
-    An accelerator takes as many as keep it busy. A CPU is fastest with one in its cache at a time,
-    unless they are many and tiny. The groups are equal, so that one program serves them all.
-    """
-    devices = _devices("replicas")
-    room = _CACHE * (replicas >= _MANY) if on_cpu() else _BUSY * _devices("samples")
-    most = max(1, min(int(room / size), replicas // devices))
-    return devices * max(n for n in range(1, most + 1) if replicas // devices % n == 0)
-
-
-def memories() -> int:
-    """Return how many memories a solve is divided among. A CPU's devices share one."""
-    return 1 if on_cpu() else _devices("replicas") * _devices("samples")
 
 
 def _placed(tree: Tree, spec: Callable[[Array], PartitionSpec]) -> Tree:
@@ -67,7 +44,7 @@ def _placed(tree: Tree, spec: Callable[[Array], PartitionSpec]) -> Tree:
 
 def over_samples(tree: Tree) -> Tree:
     """Spread arrays whose last axis runs over neurons across the mesh's samples axis."""
-    if _devices("samples") == 1:
+    if devices_on("samples") == 1:
         return tree
     return _placed(tree, lambda x: PartitionSpec(*[None] * (x.ndim - 1), "samples"))
 
@@ -100,7 +77,7 @@ def over_replicas(
         return everywhere(jax.lax.map(lambda pair: run(*pair), pairs))
 
     def together(pairs: PyTree) -> Tree:
-        if _devices("replicas") == 1:
+        if devices_on("replicas") == 1:
             return jax.vmap(run)(*pairs)
         pairs = _placed(pairs, lambda _: PartitionSpec("replicas"))
         return jax.vmap(run, spmd_axis_name="replicas")(*pairs)

@@ -14,9 +14,9 @@ from ..problem._problem import Problem
 from ..training._model import Model
 from ..training._record import Record
 from ..training._state import TrainState
+from ._budget import group_size, memories
 from ._checkpoint import SamplingDesign
 from ._second_order import Setting
-from ._sharding import group_size, memories
 
 
 class Solver(eqx.Module):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from cases import ENDS, random_tasks
+from cases import ENDS, needs_cpu, random_tasks
 
 import dmft
 from dmft.solvers import _compiled
@@ -34,6 +34,7 @@ def compiled(monkeypatch):
     return found
 
 
+@needs_cpu
 def test_a_later_solve_compiles_only_what_has_changed(compiled):
     def anew(solver=SOLVER, record=ENDS, richness=1.0, **changes):
         compiled.clear()
@@ -52,6 +53,7 @@ def test_a_later_solve_compiles_only_what_has_changed(compiled):
 
 
 @pytest.mark.optimized
+@needs_cpu
 def test_only_the_training_gets_full_effort_and_its_kernels_are_few(compiled):
     training = dmft.GradientDescent(learning_rate=0.3, steps=12)
     dmft.solve(dmft.MLP(), random_tasks((3, 3), inputs=9), training, SOLVER, record=ENDS)
@@ -74,6 +76,7 @@ def test_the_stages_give_the_answer_of_one_program():
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="it cannot be told here")
+@needs_cpu
 def test_a_job_takes_no_more_threads_than_it_has_cores(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5, 6})

@@ -25,7 +25,7 @@ from plain_convolutions import images
 
 import dmft
 from dmft.problem._assembly import assemble
-from dmft.solvers import _sharding
+from dmft.solvers import _budget
 from dmft.solvers._checkpoint import SamplingDesign
 from dmft.solvers._eager import _draw
 from dmft.solvers._once import plan
@@ -71,7 +71,7 @@ def test_explicit_axes_are_refused():
 )
 def test_a_solve_and_its_gradient_lower_for_accelerators(solver, depth, platform, monkeypatch):
     """With no host callback, no float64, and every product at full precision."""
-    monkeypatch.setattr("dmft.solvers._sharding.on_cpu", lambda: False)
+    monkeypatch.setattr("dmft.solvers._budget.on_cpu", lambda: False)
     tasks = random_tasks()
 
     def loss(richness):
@@ -121,7 +121,7 @@ def test_the_faults_of_a_lowered_program_are_found():
 
 @pytest.mark.slow
 def test_replicas_side_by_side_as_on_an_accelerator_meet_a_reference(monkeypatch):
-    monkeypatch.setattr("dmft.solvers._sharding.on_cpu", lambda: False)
+    monkeypatch.setattr("dmft.solvers._budget.on_cpu", lambda: False)
     case, problem = reference("one_layer_relu")
     solution = dmft.solve(*problem, dmft.Causal(samples=2048, replicas=32), record=ENDS)
     assert reference_error(case, solution) < case["tolerance_rms"]
@@ -132,20 +132,22 @@ def test_replicas_side_by_side_as_on_an_accelerator_meet_a_reference(monkeypatch
     [(16, 100, 16), (16, 5, 4), (12, 7, 6), (7, 6, 1), (4, 0.1, 1)],
 )
 def test_an_accelerator_takes_equal_groups_of_replicas(replicas, fitting, group, monkeypatch):
-    monkeypatch.setattr(_sharding, "on_cpu", lambda: False)
-    assert _sharding.group_size(replicas, _sharding._BUSY / fitting) == group
+    monkeypatch.setattr(_budget, "on_cpu", lambda: False)
+    for memory, room in ((80e9, 2e9), (4e9, 5e8)):
+        monkeypatch.setattr("dmft.solvers._budget.available_bytes", lambda memory=memory: memory)
+        assert _budget.group_size(replicas, room / fitting) == group
 
 
 @pytest.mark.parametrize(
     ("replicas", "size", "group"), [(16, 1e4, 1), (256, 2e4, 16), (256, 1e6, 1)]
 )
 def test_a_cpu_groups_only_many_tiny_replicas(replicas, size, group, monkeypatch):
-    monkeypatch.setattr(_sharding, "on_cpu", lambda: True)
-    assert _sharding.group_size(replicas, size) == group
+    monkeypatch.setattr(_budget, "on_cpu", lambda: True)
+    assert _budget.group_size(replicas, size) == group
 
 
 def test_an_accelerator_is_not_refused_replicas_that_fit_one_at_a_time(monkeypatch):
-    monkeypatch.setattr(_sharding, "on_cpu", lambda: False)
+    monkeypatch.setattr(_budget, "on_cpu", lambda: False)
     monkeypatch.setattr("dmft.solvers._budget.available_bytes", lambda: 16e9)
     solver = dmft.FiniteWidth(width=8192, replicas=64)  # whose hidden matrices alone are 17 GB
     assert 1e9 < plan(dmft.MLP(depth=2), random_tasks(), DESCENT, solver, ENDS)[2] < 4e9
@@ -159,16 +161,10 @@ def test_groups_of_replicas_give_each_its_own_answer(transform, monkeypatch):
         return dmft.solve(dmft.MLP(), random_tasks(), DESCENT, solver, record=ENDS).replicas.outputs
 
     expected = each()
-    sizes, group_size = [], _sharding.group_size
-    monkeypatch.setattr(_sharding, "on_cpu", lambda: False)
-
-    def two_fit(replicas, size):
-        sizes.append(group_size(replicas, _sharding._BUSY / 2))
-        return sizes[-1]
-
-    monkeypatch.setattr("dmft.solvers._solver.group_size", two_fit)
+    asked = []
+    monkeypatch.setattr("dmft.solvers._solver.group_size", lambda *given: asked.append(given) or 2)
     np.testing.assert_allclose(transform(each)(), expected, atol=1e-4)
-    assert set(sizes) == {2}
+    assert asked
 
 
 def test_a_group_holds_the_data_and_the_settings_once():

@@ -9,10 +9,10 @@ import time
 import jax
 import numpy as np
 import pytest
-from cases import DESCENT, random_tasks
+from cases import DESCENT, needs_cpu, random_tasks
 
 import dmft
-from dmft.solvers import _segments, _sharding, _snapshot
+from dmft.solvers import _budget, _segments, _snapshot
 
 slow = pytest.mark.slow
 RECORD = dmft.Record(per_phase=2, checkpoint=True)
@@ -56,7 +56,7 @@ def test_segments_give_the_one_programs_answer(
 ):
     problem = dmft.MLP(depth=depth, activation="tanh"), random_tasks(), training, solver
     expected, bounds = dmft.solve(*problem, record=RECORD), segmented()
-    monkeypatch.setattr(_sharding, "on_cpu", lambda: on_cpu)
+    monkeypatch.setattr(_budget, "on_cpu", lambda: on_cpu)
     found = dmft.solve(*problem, record=RECORD)
     assert len(bounds) > 5
     assert jax.tree.structure(found) == jax.tree.structure(expected)
@@ -75,7 +75,7 @@ def test_a_rank_grows_where_it_ran_out(samples, on_cpu, segmented, monkeypatch):
     problem = dmft.MLP(depth=2, activation="tanh", richness=1.5), random_tasks(), training
     roomy, tight = (dmft.Causal(samples=samples, replicas=3, rank=rank) for rank in (100, 14))
     expected, bounds = dmft.solve(*problem, roomy, record=RECORD), segmented()
-    monkeypatch.setattr(_sharding, "on_cpu", lambda: on_cpu)
+    monkeypatch.setattr(_budget, "on_cpu", lambda: on_cpu)
     found = dmft.solve(*problem, tight, record=RECORD)
     assert found.settings["solver"]["rank"] > 14
     assert bounds.count([0, 1]) == (3 if on_cpu else 2)  # each group, or a narrower run, began once
@@ -125,6 +125,7 @@ def test_ctrl_c_reaches_a_solve_of_hours(monkeypatch):
 
 
 @slow
+@needs_cpu
 def test_a_study_resumes_a_long_point_in_the_middle(segmented, tmp_path, monkeypatch):
     study = dict(
         data=dict(sequence="similar", similarity=0.5),
