@@ -45,7 +45,10 @@ def test_on_one_pixel_the_kernels_are_an_mlps(activation):
     [
         dict(activation="relu", batch_norm=False, pooling="average"),
         dict(activation="erf", layer_norm=True, pooling="none", stride=2, flatten=True),
-        dict(activation="relu", layer_norm=True, pooling="average", kernel_size=5),
+        pytest.param(
+            dict(activation="relu", layer_norm=True, pooling="average", kernel_size=5),
+            marks=pytest.mark.optimized,
+        ),
     ],
 )
 def test_the_kernels_are_those_of_wide_networks(options):
