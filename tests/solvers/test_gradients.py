@@ -149,6 +149,20 @@ def test_forward_mode_and_second_derivatives(solver, depth, flow):
 
 
 @slow
+def test_on_two_time_kernels_the_implicit_gradient_is_causals():
+    """At one layer they share their draws. The exhaustive tests check it at depth."""
+
+    def loss(richness, solver, record):
+        network = dmft.MLP(activation="tanh", richness=richness)
+        training = dmft.GradientDescent(learning_rate=0.4, steps=5)
+        return dmft.solve(network, random_tasks(), training, solver, record=record).loss[-1, 0]
+
+    iterated = dmft.FixedPoint(residual_tolerance=1e-5, **SMALL)
+    found = jax.grad(loss)(0.8, iterated, dmft.Record(per_phase=1, two_time=True))
+    assert found == approx((loss(0.82, CAUSAL, ENDS) - loss(0.78, CAUSAL, ENDS)) / 0.04, rel=5e-3)
+
+
+@slow
 def test_singular_and_whitened_inputs_and_richness_zero():
     with jax.enable_x64():
         white = jnp.eye(8).reshape(2, 4, 8) * 8**0.5

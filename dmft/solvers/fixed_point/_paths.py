@@ -36,7 +36,7 @@ from ._whole_run import fixed_point
 def solve_whole_run(population: Population, window: Window, rule: Iteration) -> "SolvedPaths":
     order, reached, progress = fixed_point(population.equations, window, rule)
     # Recomputed from the fixed point, so that every observable has its full derivative.
-    new, paths = population.equations._average(dataclasses.replace(order, ntk=None), window)
+    new, paths = population.equations._average(order, window)
     network = window.initial_network.network
     return SolvedPaths(
         population.problem, population, network, order.outputs, new, paths, reached, progress

@@ -1,5 +1,6 @@
 """FixedPoint on two-time kernels: all of training, on all examples, is one unknown."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -135,15 +136,20 @@ def _implicit(
     setting: tuple[SaddlePoint, Window], order: OrderParameters, *, rule: Iteration
 ) -> OrderParameters:
     """`order`, a fixed point of F, with the derivative that solves (1 − ∂F/∂order) δ = δF."""
-    return order
+    return dataclasses.replace(order, ntk=None)  # it only steers the iteration, and is no unknown
 
 
 @_implicit.def_jvp
 def _implicit_jvp(primals: PyTree, tangents: PyTree, *, rule: Iteration) -> Any:
-    setting, order = primals[0], _implicit(*primals, rule=rule)
-    push = eqx.filter_jvp(lambda s: update(s[0], s[1], order)[0], (setting,), (tangents[0],))[1]
+    setting, ntk, order = primals[0], primals[1].ntk, _implicit(*primals, rule=rule)
+
+    def mapped(setting: tuple[SaddlePoint, Window], order: OrderParameters) -> OrderParameters:
+        new = update(*setting, dataclasses.replace(order, ntk=ntk))[0]
+        return dataclasses.replace(new, ntk=None)
+
+    push = eqx.filter_jvp(lambda setting: mapped(setting, order), (setting,), (tangents[0],))[1]
     push = jax.tree.map(lambda x, t: jnp.zeros_like(x) if t is None else t, order, push)
-    _, jacobian = jax.linearize(lambda order: update(setting[0], setting[1], order)[0], order)
+    _, jacobian = jax.linearize(functools.partial(mapped, setting), order)
 
     def matvec(v: OrderParameters) -> OrderParameters:
         return jax.tree.map(jnp.subtract, v, jacobian(v))
