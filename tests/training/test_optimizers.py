@@ -149,8 +149,10 @@ def test_the_global_norm_is_the_one_that_the_tangent_kernel_is_made_of():
 def test_sgd_under_mup_is_plain_descent():
     problem = plain.NETWORK, plain.TASKS
     descent = dmft.GradientDescent(learning_rate=0.3, momentum=0.5, steps=10, layer_rates=[1] * 3)
+    # With so few samples plain descent is dense too. A low rank would differ by its truncation.
+    dense = dmft.Causal(samples=128, replicas=2)
     found, expected = (
-        dmft.solve(*problem, training, SMALL, record=ENDS).outputs
+        dmft.solve(*problem, training, dense, record=ENDS).outputs
         for training in (under_mup(optax.sgd(0.3, momentum=0.5)), descent)
     )
     np.testing.assert_allclose(found, expected, atol=1e-4)
