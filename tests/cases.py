@@ -86,7 +86,7 @@ def assert_agree(a, b, name="outputs"):
 
 
 # Tests that share a size share its programs. Choose another only where the size is the point.
-SMALL = dmft.Causal(samples=256, replicas=2)  # for identities, which hold at any size
+SMALL = dmft.Causal(samples=256, replicas=2)  # at depth, its learned weights have a low rank
 SMALL_ITERATED = dmft.FixedPoint(samples=256, replicas=2)
 ONE_NETWORK = dmft.FiniteWidth(width=8, replicas=1)
 NARROW = dmft.FiniteWidth(width=32, replicas=2)

@@ -64,7 +64,8 @@ def demo(*, out: pathlib.Path = pathlib.Path("dmft-demo.png")) -> None:
 
 def _train() -> dict[float, list[Solution]]:
     digits = data.load("digits", normalize=True)
-    tasks = data.permuted(Task(digits.x, labels=digits.labels), num_tasks=2, per_class=3)
+    digits = Task(digits.x, labels=digits.labels)  # without the test set, which nothing here shows
+    tasks = data.permuted(digits, num_tasks=2, per_class=3)
     training, record = GradientDescent(learning_rate=0.5, steps=100), Record(per_phase=20)
     solvers: dict[float, Solver] = {w: FiniteWidth(width=w, replicas=8) for w in _WIDTHS}
     solvers[math.inf] = Causal(samples=512, replicas=8)

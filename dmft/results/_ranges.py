@@ -41,9 +41,7 @@ def range_of(
     low, high, corners = xp.minimum(first, last), xp.maximum(first, last), xp.asarray(mixed)
     holds = (low < high) & ((low <= corners) & (corners <= high)).all(axis=0)
     if not is_bounded:
-        low, high, holds = (
-            xp.zeros_like(low),
-            xp.full_like(high, np.inf),
-            holds & (first < last) & (first == 0),
-        )
-    return jnp.asarray(xp.where(holds, low, -np.inf)), jnp.asarray(xp.where(holds, high, np.inf))
+        holds &= (first < last) & (first == 0)
+        low, high = 0.0, np.inf
+    ends = xp.where(holds, low, -np.inf), xp.where(holds, high, np.inf)
+    return jnp.asarray(ends[0], first.dtype), jnp.asarray(ends[1], first.dtype)

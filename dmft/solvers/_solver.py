@@ -57,7 +57,7 @@ class Solver(eqx.Module):
 
     def _group(self, problem: Problem, record: Record) -> int:
         """Return how many replicas train side by side."""
-        return 1 if self._exact else group_size(self._replicas, self._bytes(problem, record))
+        return group_size(self._replicas, self._bytes(problem, record))
 
     def _at_once(self, problem: Problem, record: Record) -> float:
         """Return how many replicas one memory holds at a time."""

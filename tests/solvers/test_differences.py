@@ -94,7 +94,6 @@ def test_transformations_compose():
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 def test_a_sweep_that_is_compiled_first_and_differentiated_later(mode):
-    """The status holds a number that is the same for all its points."""
     points = jnp.stack([ORDINARY, 2 * ORDINARY])
     found = mode(jax.jit(lambda points: jax.vmap(total)(points).sum()))(points)
     np.testing.assert_allclose(found, -np.exp(-points), rtol=0.02)
