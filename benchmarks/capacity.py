@@ -3,8 +3,7 @@
 import numpy as np
 
 import dmft
-
-from ._harness import show, timed
+from dmft.app._commands import show
 
 if __name__ == "__main__":
     rng = np.random.default_rng(0)

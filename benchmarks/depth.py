@@ -8,22 +8,7 @@ from typing import Any
 import numpy as np
 
 import dmft
-
-from ._harness import (
-    ENDS,
-    PAPER_TRAINING,
-    Timing,
-    in_turns,
-    isolated,
-    once,
-    paper_arrays,
-    quartiles,
-    random_tasks,
-    rms_error,
-    run_parts,
-    show,
-    timed,
-)
+from dmft.app._commands import show
 
 
 def problem(depth: int = 3, activation: str = "tanh", examples: int = 5, steps: int = 50) -> tuple:

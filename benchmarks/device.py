@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 import dmft
-
-from ._harness import ENDS, PAPER_TRAINING, paper_arrays, show, timed
+from dmft.app._commands import show
 
 REFERENCE = pathlib.Path(__file__).parents[1] / "tests" / "reference"
 LONGEST = 10  # seconds

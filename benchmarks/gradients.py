@@ -11,21 +11,9 @@ import numpy as np
 import optax
 
 import dmft
-from dmft.solvers._differentiated import gradient_bytes
+from dmft.app._commands import show
 from dmft.solvers._once import plan
-
-from ._harness import (
-    ENDS,
-    Timing,
-    in_turns,
-    isolated,
-    once,
-    paper_arrays,
-    quartiles,
-    random_tasks,
-    run_parts,
-    show,
-)
+from dmft.solvers.derivatives._differentiated import gradient_bytes
 
 
 def stepped(rates: jax.Array) -> dmft.GradientDescent:

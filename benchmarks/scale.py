@@ -1,8 +1,7 @@
 """Permuted MNIST at a realistic size, and how the cost grows with examples, steps and more."""
 
 import dmft
-
-from ._harness import COLUMNS, ENDS, Timing, isolated, once, run_parts, show, timed
+from dmft.app._commands import show
 
 
 def measure_mnist() -> Timing:

@@ -7,8 +7,7 @@ import numpy as np
 import optax
 
 import dmft
-
-from ._harness import ENDS, random_tasks, run_parts, show
+from dmft.app._commands import show
 
 KEYS = 12
 WIDE = dmft.FiniteWidth(width=2048, replicas=32)

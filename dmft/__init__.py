@@ -8,26 +8,26 @@ from . import analysis, layers, methods, protocols, rules
 from .analysis._compare import compare
 from .analysis._gradient import gradient
 from .analysis._predict import predict
+from .analysis._raw import raw_parameters, raw_weights
 from .analysis._tune import tune
-from .analysis._weights import raw_weights
 from .equations._lazy import lazy_kernels
 from .equations._order_parameters import OrderParameters
 from .equations._saddle_point import SaddlePoint
-from .problem._from_modules import from_equinox, from_flax, from_torch
-from .problem._networks import CNN, MLP, ResNet
-from .problem._standard import StandardMLP
+from .interop._from_modules import from_equinox, from_flax, from_torch
+from .networks._convolutional import CNN, ResNet
+from .networks._mlp import MLP, StandardMLP
+from .networks._network import Network
 from .problem._status import SolveError
 from .problem._tasks import Task
 from .problem._training import GradientDescent, GradientFlow
 from .results._estimate import Estimate
 from .results._solution import Solution
 from .rules._mup import MuP
-from .solvers._derivatives import Crossings, Differences, Smoothing
+from .solvers._causal import Causal
+from .solvers._finite_width import FiniteWidth
 from .solvers._solve import solve
-from .solvers.causal._solver import Causal
+from .solvers.derivatives._policy import Crossings, Differences, Smoothing
 from .solvers.exact._solver import Exact
-from .solvers.finite._raw import raw_parameters
-from .solvers.finite._solver import FiniteWidth
 from .solvers.fixed_point._solver import FixedPoint
 from .training._record import Record
 
@@ -51,6 +51,7 @@ __all__ = [
     "GradientDescent",
     "GradientFlow",
     "MuP",
+    "Network",
     "OrderParameters",
     "Record",
     "ResNet",

@@ -5,8 +5,8 @@ Revisiting a task needs no helper: it is `phases=[0, 1, 0]`.
 
 from jaxtyping import ArrayLike
 
-from .problem._arrays import as_int, scalar
-from .problem._limits import MOST_PHASES, refuse_above
+from ._arrays import as_int, scalar
+from ._limits import MOST_PHASES, refuse_above
 from .problem._training import Phase
 
 __all__ = ["interleaved", "joint", "replay"]

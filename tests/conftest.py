@@ -7,7 +7,7 @@ import pytest
 from dmft.solvers import _once
 from dmft.solvers._compiled import Effort, make_room_to_compile
 from dmft.solvers._eager import Eager
-from dmft.solvers._stages import corrected
+from dmft.solvers.population._control import corrected
 
 # Most of the tests' time is compiling. With XLA's older code generator and no optimisation, it is
 # about 7 times as fast. `--default-compiler` tests the code that users get.

@@ -1,12 +1,14 @@
 """The CNN and the ResNet, written out with XLA's own convolution and pooling."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import dmft
 from dmft.problem._assembly import assemble
-from dmft.solvers.finite._convolutional import Convolutional
+from dmft.solvers.population._weights import plain_normals
 
 OUTPUTS = 4
 
@@ -25,11 +27,27 @@ def images(shape=(12, 12, 2), sizes=(6, 4)):
     ]
 
 
+class Stacked(NamedTuple):
+    matrices: tuple
+    biases: jax.Array
+    readout: jax.Array
+    output_bias: jax.Array
+    norms: jax.Array | None
+
+
 def first_weights(network, tasks, width, replica=0):
     """Those that `FiniteWidth` draws from its default key."""
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), replica), 2)
     problem = assemble(network, tasks, dmft.GradientDescent(learning_rate=1, steps=1))
-    return Convolutional(problem).initialize(width, key)
+    drawn, layers = plain_normals(problem, width, key), len(problem.layout.layers)
+    norms = jnp.zeros((layers, 2, width)).at[:, 0].set(1)
+    return Stacked(
+        tuple(network.weight_init * drawn[f"weight_{n + 1}"] for n in range(layers)),
+        network.bias_init * jnp.stack([drawn[f"bias_{n + 1}"] for n in range(layers)]),
+        network.readout_init * drawn["readout"],
+        jnp.zeros(OUTPUTS),
+        norms if network.batch_norm or network.layer_norm else None,
+    )
 
 
 def _pooled(network, x):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import lzma
 import pathlib
 import runpy
 import shutil
@@ -61,3 +62,18 @@ def test_each_kind_of_checkpoint_of_version_2_predicts_and_goes_on_as_it_did(kin
     np.testing.assert_allclose(found, expected, atol=1e-4)
     with pytest.warns(UserWarning, match="needs your examples"):
         start.save(tmp_path / "again.nc")
+
+
+STATES = STORED / "states_v2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", json.loads((STATES / "numbers.json").read_text()))
+def test_each_kind_of_state_of_version_2_goes_on_as_it_did_also_when_saved_again(kind, tmp_path):
+    (tmp_path / "old.nc").write_bytes(lzma.decompress((STATES / f"{kind}.nc.xz").read_bytes()))
+    start = dmft.Solution.load(tmp_path / "old.nc")
+    start.save(tmp_path / "new.nc", data=True)
+    expected = json.loads((STATES / "numbers.json").read_text())[kind]
+    for one in (start, dmft.Solution.load(tmp_path / "new.nc")):
+        found = runpy.run_path(str(STATES / "program.py"))["numbers"](kind, one)
+        np.testing.assert_allclose(found, expected, atol=1e-4)

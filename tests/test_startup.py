@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import qmc
 
-from dmft.solvers._sampling import SOBOL_DIMENSIONS, direction_numbers
+from dmft.solvers.population._sampling import SOBOL_DIMENSIONS, direction_numbers
 
 FIRST_SOLVE = """
 import sys, dmft

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..problem._arrays import unknown_name
+from .._arrays import unknown_name
 
 
 class Bounds(eqx.Module):

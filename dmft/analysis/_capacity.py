@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from ..problem._arrays import as_int
+from .._arrays import as_int
 from ..results._estimate import Estimate, jackknife, mean_of
 from ..results._solution import Solution
 from ._features import need_kernels

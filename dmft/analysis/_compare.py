@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import as_int, real
-from ..problem._networks import Network
+from .._arrays import as_int, real
+from ..networks._network import Network
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent, Training
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ..solvers._sampling import as_key
+from ..solvers._finite_width import FiniteWidth
 from ..solvers._solve import solve
 from ..solvers._solver import Solver
-from ..solvers.finite._solver import FiniteWidth
+from ..solvers.population._sampling import as_key
 from ..training._record import Record
 
 

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from ..problem._arrays import as_int, root
-from ..problem._networks import Network
+from .._arrays import as_int, root
+from ..networks._network import Network
 from ..problem._tasks import Task
 from ..problem._training import Training
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ..solvers._sampling import as_key
+from ..solvers._finite_width import FiniteWidth
 from ..solvers._solve import solve
-from ..solvers.finite._solver import FiniteWidth
+from ..solvers.population._sampling import as_key
 from ..training._record import Record
 
 
@@ -89,7 +89,8 @@ def coordinate_check(
         The sizes of the activations and of their updates, at each depth and width.
     """
     widths = tuple(as_int(width, "widths") for width in widths)
-    depths = tuple(as_int(depth, "depths") for depth in depths or [network.depth])
+    own_depth = getattr(network, "depth", 1)
+    depths = tuple(as_int(depth, "depths") for depth in depths or [own_depth])
     replicas = as_int(replicas, "replicas", minimum=2)
     found: list[Estimate] = []
     if not widths or len(set(widths)) < len(widths) or len(set(depths)) < len(depths):
@@ -97,7 +98,7 @@ def coordinate_check(
             f"`widths` and `depths` must each list a size once, not {widths}, {depths}"
         )
     for depth in depths:
-        deep = dataclasses.replace(network, depth=depth)
+        deep = network if depth == own_depth else dataclasses.replace(network, depth=depth)  # type: ignore[call-arg]
         for width in widths:
             solver = FiniteWidth(
                 width=width,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from ..problem._arrays import root
+from .._arrays import root
 from ..results._estimate import Estimate
 from ..results._extrapolation import extrapolated
 from ..results._solution import Solution

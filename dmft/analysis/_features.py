@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..problem._arrays import Scalar, concrete_or_none, contract, divide, root, unknown_name
+from .._arrays import Scalar, concrete_or_none, contract, divide, root, unknown_name
 from ..results._estimate import Estimate
 from ..results._solution import Solution
 from ._metrics import own_phases_in

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ..problem._arrays import Scalar, library_for
+from .._arrays import Scalar, library_for
 from ..results._estimate import jackknife
-from ..results._solution import Earlier
+from ..results._recorded import Earlier
 
 _ROUNDING = float(np.finfo(np.float32).eps)  # under this share of its largest value, a score is 0
 ONE_TASK, NO_SCORE, NOT_RECORDED = 1, 2, 3

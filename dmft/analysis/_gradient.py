@@ -10,13 +10,14 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PRNGKeyArray, PyTree
 
-from ..problem._arrays import as_int, precision
+from .._arrays import as_int, precision
 from ..problem._status import SolveError
 from ..problem._training import above_zero
 from ..results._estimate import Estimate, mean_of
-from ..solvers._derivatives import Derivative
-from ..solvers._sampling import as_key
 from ..solvers._solver import Solver
+from ..solvers._stages import draw
+from ..solvers.derivatives._policy import Derivative
+from ..solvers.population._sampling import as_key
 from ..training._record import Record
 from ._objective import Quantity, Setup, objective_of
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from ..problem._arrays import check_finite, covariance
+from .._arrays import check_finite, covariance
 
 
 class Manifolds(NamedTuple):

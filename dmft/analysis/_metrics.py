@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ..problem._arrays import Numbers, concrete_or_none, real, unknown_name
+from .._arrays import Numbers, concrete_or_none, real, unknown_name
 from ..problem._status import guarded
 from ..results._estimate import Estimate
-from ..results._solution import Earlier, Solution
+from ..results._recorded import Earlier
+from ..results._solution import Solution
 from ._formulas import (
     NO_SCORE,
     NOT_RECORDED,

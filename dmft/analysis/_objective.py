@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from ..problem._arrays import Scalar, real
+from .._arrays import Scalar, real
+from ..networks._network import Network
 from ..problem._checks import check
-from ..problem._networks import Network
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ..solvers._derivatives import Derivative, Differences, can_jump
+from ..solvers._causal import Causal
 from ..solvers._once import plan
 from ..solvers._solve import solve
 from ..solvers._solver import Solver
-from ..solvers.causal._solver import Causal
+from ..solvers.derivatives._policy import Derivative, Differences, can_jump
 from ..solvers.exact._solver import Exact
 from ..training._record import Record
 

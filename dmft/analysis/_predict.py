@@ -4,16 +4,17 @@ import warnings
 
 import jax.numpy as jnp
 
-from ..problem._arrays import Numbers, real
-from ..problem._layout import by_name, column_names
-from ..problem._networks import Network
+from .._arrays import Numbers, real
+from ..networks._network import Network
+from ..problem._axes import by_name, column_names
 from ..problem._scales import note_on_new_inputs
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ..solvers._continuing import checkpoint_of
 from ..solvers._solve import solve
+from ..solvers.checkpoints._continuing import checkpoint_of
+from ..solvers.checkpoints._own_code import with_own_code
 
 
 def predict(solution: Solution, x: Numbers, *, network: Network | None = None) -> Estimate:
@@ -25,8 +26,8 @@ def predict(solution: Solution, x: Numbers, *, network: Network | None = None) -
     Args:
         solution: what `solve` returned, or `Solution.load` read.
         x: the inputs, [example, ...].
-        network: after `load`, the network that was trained, if it has an activation or a layer of
-            your own.
+        network: after `load`, the network that was trained, if it has an activation, a layer or a
+            `forward` of your own.
 
     Returns:
         An Estimate, [example, output].
@@ -36,6 +37,11 @@ def predict(solution: Solution, x: Numbers, *, network: Network | None = None) -
     if x.ndim == 0 or x.size == 0 or x.size != len(x) * checkpoint.inputs:
         raise ValueError(f"`x` must be [example, {checkpoint.inputs} inputs], not shape {x.shape}")
     network = checkpoint.network if network is None else network
+    network = (
+        with_own_code(checkpoint, network, checkpoint.solver).network
+        if network is None
+        else network
+    )
     y = jnp.zeros((len(x), checkpoint.outputs))
     idle = GradientDescent(learning_rate=0, steps=0)
     with warnings.catch_warnings(action="ignore"):  # they are about training, and nothing trains

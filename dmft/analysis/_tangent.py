@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._arrays import Scalar, contract, divide, root
 from ..equations._kernels import with_outputs
-from ..problem._arrays import Scalar, contract, divide, root
 from ..problem._losses import Loss, LossFunction, as_loss
 from ..results._estimate import Estimate
 from ..results._solution import Solution

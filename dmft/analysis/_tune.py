@@ -15,13 +15,13 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from ..problem._arrays import Scalar, as_int
+from .._arrays import Scalar, as_int
 from ..problem._status import SolveError
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ..solvers._derivatives import DOZENS, Derivative, OnePass
-from ..solvers._sampling import as_key
 from ..solvers._solver import Solver
+from ..solvers.derivatives._policy import DOZENS, Derivative, OnePass
+from ..solvers.population._sampling import as_key
 from ..training._record import Record
 from ._bounds import as_bounds
 from ._objective import Objective, Quantity, Setup, count_entries, objective_of

@@ -15,19 +15,19 @@ import numpy as np
 import optax
 
 from .. import data, protocols
+from .._arrays import as_int, flag, scalar, unknown_name
 from ..methods import Method
-from ..problem._arrays import as_int, flag, scalar, unknown_name
+from ..networks._mlp import MLP, StandardMLP
+from ..networks._network import Network, ScaledNetwork
 from ..problem._checks import as_tasks, in_steps
-from ..problem._networks import MLP, Network, ScaledNetwork
 from ..problem._problem import phases_of
 from ..problem._schedules import per_phase
-from ..problem._standard import StandardMLP
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent, GradientFlow, Training, phase_rates
 from ..rules._mup import MuP
+from ..solvers._causal import Causal, default_samples
+from ..solvers._finite_width import FiniteWidth
 from ..solvers._solver import Solver
-from ..solvers.causal._solver import Causal, default_samples
-from ..solvers.finite._solver import FiniteWidth
 from ..training._record import Record
 from ._notes import distinct, noted
 from ._schema import (

@@ -13,17 +13,17 @@ from rich.table import Table
 from .. import data
 from ..analysis import forgetting
 from ..analysis._compare import comparison
-from ..problem._networks import MLP
+from ..networks._mlp import MLP
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent
 from ..results._estimate import Estimate
 from ..results._files import write_atomically
 from ..results._solution import Solution
 from ..solvers._budget import usable_cores
+from ..solvers._causal import Causal
+from ..solvers._finite_width import FiniteWidth
 from ..solvers._solve import solve
 from ..solvers._solver import Solver
-from ..solvers.causal._solver import Causal
-from ..solvers.finite._solver import FiniteWidth
 from ..training._record import Record
 
 _RICHNESS = (0.03, 0.1, 0.3, 1.0)

@@ -8,13 +8,13 @@ import optax
 import pydantic
 
 from .. import data, methods
-from ..problem._arrays import unknown_name
-from ..problem._networks import CNN, MLP, ResNet
-from ..problem._standard import StandardMLP
+from .._arrays import unknown_name
+from ..networks._convolutional import CNN, ResNet
+from ..networks._mlp import MLP, StandardMLP
 from ..problem._training import GradientDescent, GradientFlow
-from ..solvers.causal._solver import Causal
+from ..solvers._causal import Causal
+from ..solvers._finite_width import FiniteWidth
 from ..solvers.exact._solver import Exact
-from ..solvers.finite._solver import FiniteWidth
 from ..solvers.fixed_point._solver import FixedPoint
 from ..training._record import Record
 

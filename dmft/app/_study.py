@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from ..problem._limits import refuse_above
+from .._limits import refuse_above
 from ._build import Builder
 from ._schema import CASE, COUNTS, KEYS, Range, Settings, changed, check_keys, dotted
 

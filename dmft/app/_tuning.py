@@ -4,9 +4,9 @@ import dataclasses
 import math
 from typing import Any
 
+from .._arrays import as_int, real, scalar, unknown_name
 from ..analysis._tune import Tuning
 from ..analysis._tune import tune as minimise
-from ..problem._arrays import as_int, real, scalar, unknown_name
 from ..training._record import Record
 from ._collect import METRICS
 from ._notes import Voice

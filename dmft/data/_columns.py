@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from ..problem._layout import folded
+from ..problem._axes import folded
 from ._numbers import is_number
 from ._tables import Table
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..problem._arrays import unknown_name
-from ..problem._layout import folded
+from .._arrays import unknown_name
+from ..problem._axes import folded
 from ._numbers import as_number, is_number
 
 _TARGET_NAMES = {"label", "labels", "class", "target", "y", "category", "outcome", "type", "name"}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..problem._arrays import as_int, flag
+from .._arrays import as_int, flag
 from ..problem._tasks import Task
 
 if TYPE_CHECKING:

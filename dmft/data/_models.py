@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..problem._activations import Elementwise, as_activation
-from ..problem._arrays import (
+from .._arrays import (
     Numbers,
     Scalar,
     as_int,
@@ -20,7 +19,8 @@ from ..problem._arrays import (
     root,
     scalar,
 )
-from ..problem._limits import MOST_MADE_NUMBERS, refuse_above
+from .._limits import MOST_MADE_NUMBERS, refuse_above
+from ..networks._activations import Elementwise, as_activation
 from ..problem._tasks import Task
 
 

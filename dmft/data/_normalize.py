@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..problem._arrays import Scalar, concrete_or_none, divide, flag, root
+from .._arrays import Scalar, concrete_or_none, divide, flag, root
 from ..problem._checks import as_tasks
 from ..problem._tasks import Task
 from ._sequences import in_column_order, with_inputs

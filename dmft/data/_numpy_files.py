@@ -6,8 +6,8 @@ import pathlib
 
 import numpy as np
 
-from ..problem._arrays import check_finite
-from ..problem._layout import folded
+from .._arrays import check_finite
+from ..problem._axes import folded
 from ._columns import first_missing
 from ._examples import Examples, Request
 from ._tables import find_column

@@ -12,9 +12,9 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from ..problem._arrays import flag
+from .._arrays import flag
+from ..problem._axes import folded, places
 from ..problem._labels import class_names, in_order
-from ..problem._layout import folded, places
 from ..problem._rounding import blurred_column
 from ..problem._tasks import Task
 from ._examples import Column, Examples, Request

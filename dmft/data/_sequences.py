@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..problem._arrays import as_int, on_host, scalar, unknown_name
-from ..problem._layout import Names, by_name
-from ..problem._limits import MOST_MADE_NUMBERS, refuse_above
+from .._arrays import as_int, on_host, scalar, unknown_name
+from .._limits import MOST_MADE_NUMBERS, refuse_above
+from ..problem._axes import Names, by_name
 from ..problem._tasks import Task, replaced
 
 Target = Literal["one_hot", "label"]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..problem._arrays import flag, unknown_name
+from .._arrays import flag, unknown_name
 from ..problem._tasks import Task
 from . import _normalize
 from ._files import data_folder, fetch

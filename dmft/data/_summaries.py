@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ..problem._layout import folded
+from ..problem._axes import folded
 from ._tables import Table
 
 Rows = Bool[np.ndarray, " row"]

@@ -7,8 +7,8 @@ import unicodedata
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from ..problem._arrays import unknown_name
-from ..problem._layout import folded
+from .._arrays import unknown_name
+from ..problem._axes import folded
 from ._cells import Cells
 from ._headers import filled
 from ._numbers import MARKS, is_number, value

@@ -1,4 +1,4 @@
-"""The saddle point, a neuron's dynamics, the couplings between layers, and lazy kernels.
+"""The saddle point, its order parameters, and the kernels of sampled and of lazy networks.
 
 Nothing here draws a random number: noise is an argument.
 """

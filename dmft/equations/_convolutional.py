@@ -15,12 +15,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..problem._activations import Activation
-from ..problem._arrays import Scalar, contract
-from ..problem._convolutions import VARIANCE_FLOOR, Convolution, Images
-from ..problem._networks import ConvNet
-from ._gaussian import moments
-from ._kernels import first_covariance
+from .._arrays import Scalar, contract
+from ..networks._activations import Activation
+from ..networks._convolutional import ConvNet
+from ..networks._convolutions import VARIANCE_FLOOR, Convolution, Images
+from ._gaussian import first_covariance, moments
 
 Image = Float[Array, "row column channel"]
 Covariance = Float[Array, "row column row column"]

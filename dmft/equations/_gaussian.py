@@ -5,10 +5,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..problem._activations import Activation, Rectifier
-from ..problem._arrays import divide, precision, root
+from .._arrays import divide, precision, root
+from ..networks._activations import Activation, Rectifier
+from ..networks._network import Stack
 
 Moments = tuple[Float[Array, "*pair"], Float[Array, "*pair"]]
+
+
+def first_covariance(network: Stack, inputs: Array) -> Array:
+    """Return the covariance of the first layer's h, given the inputs' kernel."""
+    weight, bias = (
+        network.weight_scale * network.weight_init,
+        network.bias_scale * network.bias_init,
+    )
+    return weight**2 * inputs + bias**2
 
 
 def moments(activation: Activation, a: Array, b: Array, c: Array) -> Moments:

@@ -1,13 +1,17 @@
-"""The equal-time kernels Φ and G, and the neural tangent kernel that they make."""
+"""The equal-time kernels Φ and G of sampled neurons, and the NTK that they make."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from ..problem._arrays import contract
-from ..problem._networks import Network, hidden_scales
+from .._arrays import Scalar, contract
+from ..estimators._estimator import Field
+from ..interpreters._passes import BatchNetwork, ForwardPass
+from ..networks._layout import Site
 
 
 class Kernels(eqx.Module):
@@ -18,67 +22,68 @@ class Kernels(eqx.Module):
     ntk: Float[Array, "row output column output"] | Float[Array, "row column"]
 
 
-def input_kernel(
-    left: Float[Array, "row input"], right: Float[Array, "column input"]
-) -> Float[Array, "row column"]:
-    """Return the inputs' kernel Kˣ = x xᵀ / D."""
-    return contract("id,jd->ij", left, right) / left.shape[-1]
-
-
-def first_covariance(network: Network, inputs: Array) -> Array:
-    """Return the covariance of the first layer's h, given the inputs' kernel."""
-    weight, bias = (
-        network.weight_scale * network.weight_init,
-        network.bias_scale * network.bias_init,
-    )
-    return weight**2 * inputs + bias**2
-
-
-def tangent_kernel(
-    network: Network,
-    inputs: Array,
-    feature: Float[Array, "layer *pair"],
-    gradient: Float[Array, "layer ..."],
-    layer_rates: Array | None = None,
-) -> Array:
-    """NTK = Φ^L + σc² + Σ_l G^l ⊙ (σw² Φ^{l−1} + σb²), with Φ⁰ = Kˣ.
-
-    `layer_rates` weight the terms, the readout's last.
-    """
-    weight, bias = hidden_scales(network)
-    first = network.weight_scale**2 * inputs + network.bias_scale**2
-    below = jnp.concatenate([first[None], weight**2 * feature[:-1] + bias**2])
-    top = feature[-1] + network.output_bias_scale**2
-    if layer_rates is not None:
-        below, top = layer_rates[:-1, None, None] * below, layer_rates[-1] * top
-    if gradient.ndim == 5:
-        below, top = below[:, :, None, :, None], with_outputs(top, gradient.shape[2])
-    return top + jnp.sum(gradient * below, axis=0)
+def feature_kernels(
+    features: Sequence[Field], columns: int | None = None
+) -> Float[Array, "layer row column"]:
+    """Return Φ = E[φ φᵀ] over neurons and positions, against the first `columns` examples."""
+    flat = [x.reshape(len(x), -1) for x in features]
+    return _each(lambda x: contract("lis,ljs->lij", x, x[:, :columns]) / x.shape[-1], flat)
 
 
 def sample_kernels(
-    network: Network,
-    x: Float[Array, "example input"],
-    features: Sequence[Float[Array, "example sample"]],
-    gradients: Sequence[Float[Array, "output example sample"]],
+    batch: BatchNetwork,
+    features: Sequence[Field],
+    inputs: Sequence[Field],
+    gradients: Sequence[Float[Array, "output example neuron"]],
     *,
     per_output: bool,
     layer_rates: Array | None = None,
     columns: int | None = None,
 ) -> Kernels:
-    """Return Φ = E[φ φᵀ] and G = E[g gᵀ] over the neurons of each layer, and their NTK.
+    """Return the kernels of a network in which each array meets an example once.
 
-    With `columns`, they are between all examples and so many of the first.
+    `features` are the layers', and `inputs` and `gradients` the sites'. A site adds
+
+        G ⊙ (σw² Φ + σb²)
+
+    to the NTK, times its layer's rate. Φ is that of its input, and the readout's G is 1.
     """
-    outputs, _, samples = gradients[0].shape
-    phi, g = jnp.stack(features), jnp.stack(gradients)
-    feature = contract("lis,ljs->lij", phi, phi[:, :columns]) / samples
+    sites, outputs = batch.layout.sites, len(gradients[0])
     rule, count = ("lcis,ldjs->licjd", 1) if per_output else ("lcis,lcjs->lij", outputs)
-    gradient = contract(rule, g, g[:, :, :columns]) / (samples * count)
-    inputs = input_kernel(x, x[:columns])
-    return Kernels(
-        feature, gradient, tangent_kernel(network, inputs, feature, gradient, layer_rates)
+    sizes = np.reshape([site.size for site in sites[:-1]], (-1, *[1] * (2 + 2 * per_output)))
+    gradient = sizes * _each(
+        lambda g: contract(rule, g, g[:, :, :columns]) / (g.shape[-1] * count), gradients
     )
+    # The data has a size of its own, and all the others are alike as a rule.
+    below = jnp.concatenate([feature_kernels(x, columns) for x in (inputs[:1], inputs[1:])])
+    squares = jnp.array([_squared_scales(batch, site) for site in sites])
+    if layer_rates is not None:
+        squares *= layer_rates[np.array([site.layer for site in sites]), None]
+    below = squares[:, 0, None, None] * below + squares[:, 1, None, None]
+    below, top = below[:-1], below[-1]
+    if per_output:
+        below, top = below[:, :, None, :, None], with_outputs(top, outputs)
+    ntk = top + jnp.sum(gradient * below, axis=0)
+    return Kernels(feature_kernels(features, columns), gradient[np.array(batch.layout.layers)], ntk)
+
+
+def kernels_of(neurons: ForwardPass, **options: Any) -> Kernels:
+    features = [layer.features for layer in neurons.layers]
+    return sample_kernels(neurons.batch, features, neurons.inputs, neurons.gradients(), **options)
+
+
+def _squared_scales(batch: BatchNetwork, site: Site) -> list[Scalar]:
+    """Return σw² and σb²."""
+    held = [estimator for _, estimator in batch.of(site)]
+    scales = [part.scale**2 for part in getattr(held[0], "parts", held)] + [jnp.zeros(())]
+    return [scales[1], scales[0]] if site.kind == "vector" else [site.inputs * scales[0], scales[1]]
+
+
+def _each(function: Callable[[Array], Array], arrays: Sequence[Array]) -> Array:
+    """Apply a function of a stack. Arrays of one shape share a kernel, which compiles sooner."""
+    if len({array.shape for array in arrays}) == 1:
+        return function(jnp.stack(arrays))
+    return jnp.concatenate([function(array[None]) for array in arrays])
 
 
 def with_outputs(kernel: Float[Array, "*lead row column"], outputs: int) -> Array:

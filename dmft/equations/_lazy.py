@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from ..problem._arrays import Numbers, frozen, real
+from .._arrays import Numbers, contract, frozen, real
+from ..networks._convolutional import CNN, ConvNet
+from ..networks._convolutions import Images, image_shape
+from ..networks._mlp import MLP
+from ..networks._network import Stack
+from ..problem._axes import channels_first
 from ..problem._checks import as_tasks
-from ..problem._convolutions import Images, image_shape
-from ..problem._layout import channels_first
-from ..problem._networks import CNN, MLP, ConvNet, Network, hidden_scales
 from ..problem._tasks import Task
 from ._convolutional import NOT_GAUSSIAN, image_kernels, is_gaussian
-from ._gaussian import Moments, moments
-from ._kernels import Kernels, first_covariance, input_kernel, tangent_kernel
+from ._gaussian import Moments, first_covariance, moments
+from ._kernels import Kernels
 
 _UNROLLED = 3  # so few layers fuse better without a loop
 
@@ -44,6 +46,10 @@ def lazy_kernels(
     Returns:
         The pair (`nngp`, `ntk`), each [row, column].
     """
+    if not isinstance(network, Stack) or network._is_users:
+        raise ValueError(
+            "`lazy_kernels` covers dmft's own layers only: record the kernels of Causal"
+        )
     convolutional = isinstance(network, ConvNet)
     if isinstance(network, ConvNet) and not is_gaussian(network):
         raise ValueError(NOT_GAUSSIAN)
@@ -76,52 +82,50 @@ def _examples(
 
 
 def initial_kernels(
-    network: Network, left: Float[Array, "row input"], right: Float[Array, "column input"]
+    network: Stack, left: Float[Array, "row input"], right: Float[Array, "column input"]
 ) -> Kernels:
     squares = jnp.mean(left**2, axis=1)[:, None], jnp.mean(right**2, axis=1)[None, :]
-    return _propagate(network, *squares, input_kernel(left, right))
+    return _propagate(network, *squares, contract("id,jd->ij", left, right) / left.shape[-1])
 
 
-def initial_diagonal(
-    network: Network, x: Float[Array, "example input"]
-) -> Float[Array, " example"]:
+def initial_diagonal(network: Stack, x: Float[Array, "example input"]) -> Float[Array, " example"]:
     """Each example's NTK with itself."""
     square = jnp.mean(x**2, axis=1)
     return _propagate(network, square, square, square).ntk
 
 
 def _over_layers(
-    network: Network, layer: Callable[[PyTree], tuple[PyTree, PyTree]], first: PyTree
+    network: Stack, layer: Callable[[PyTree], tuple[PyTree, PyTree]], first: PyTree
 ) -> PyTree:
     """Scan upwards, so that a deep network compiles no slower than a shallow one."""
     depth = network.depth
     return jax.lax.scan(lambda x, _: layer(x), first, length=depth, unroll=depth <= _UNROLLED)[1]
 
 
-def initial_variances(network: Network, square: Array) -> Float[Array, "layer *example"]:
+def initial_variances(network: Stack, square: Array) -> Float[Array, "layer *example"]:
     """Return each layer's variance of h, for inputs of mean square `square`."""
     first = first_covariance(network, square)
     return _over_layers(network, lambda v: (_next_variance(network, v), v), first)
 
 
-def typical_field(network: Network, x: Array) -> Array:
+def typical_field(network: Stack, x: Array) -> Array:
     """The initial RMS of h, as a constant: the layers' geometric mean, or 1 if that is 0."""
     variances = initial_variances(frozen(network), jnp.mean(frozen(x) ** 2))
     size = jnp.exp(jnp.mean(jnp.log(variances)) / 2)
     return jnp.where(size > 0, size, 1)
 
 
-def _next_covariance(network: Network, covariance: Array, feature: Array) -> Array:
-    weight, bias = hidden_scales(network)
+def _next_covariance(network: Stack, covariance: Array, feature: Array) -> Array:
+    weight, bias = network._hidden_scales
     branch = (weight * network.weight_init) ** 2 * feature + (bias * network.bias_init) ** 2
     return covariance + branch if network.skip else branch
 
 
-def _next_variance(network: Network, v: Array) -> Array:
+def _next_variance(network: Stack, v: Array) -> Array:
     return _next_covariance(network, v, moments(network.activation, v, v, v)[0])
 
 
-def _propagate(network: Network, left: Array, right: Array, inputs: Array) -> Kernels:
+def _propagate(network: Stack, left: Array, right: Array, inputs: Array) -> Kernels:
     """Forward, Φ^l = E[φ φ] under the covariance that Φ^{l−1} gives; backward,
     G^l = E[φ′ φ′] σw² G^{l+1}, plus G^{l+1} itself through a skip."""
 
@@ -133,7 +137,7 @@ def _propagate(network: Network, left: Array, right: Array, inputs: Array) -> Ke
 
     first = tuple(first_covariance(network, square) for square in (left, right, inputs))
     feature, slopes = _over_layers(network, layer, first)
-    gain = (hidden_scales(network)[0] * network.weight_init) ** 2
+    gain = (network._hidden_scales[0] * network.weight_init) ** 2
     factors = (gain * slopes + network.skip).at[-1].set(network.readout_init**2 * slopes[-1])
     gradient = jax.lax.scan(
         lambda above, factor: (above * factor,) * 2,
@@ -142,4 +146,10 @@ def _propagate(network: Network, left: Array, right: Array, inputs: Array) -> Ke
         reverse=True,
         unroll=network.depth <= _UNROLLED,
     )[1]
-    return Kernels(feature, gradient, tangent_kernel(network, inputs, feature, gradient))
+    # NTK = Φ^L + σc² + Σ_l G^l ⊙ (σw² Φ^{l−1} + σb²), with the inputs' kernel for Φ⁰.
+    (weight, bias), data = network._hidden_scales, network.weight_scale**2 * inputs
+    below = jnp.concatenate(
+        [data[None] + network.bias_scale**2, weight**2 * feature[:-1] + bias**2]
+    )
+    ntk = feature[-1] + network.output_bias_scale**2 + jnp.sum(gradient * below, axis=0)
+    return Kernels(feature, gradient, ntk)

@@ -1,18 +1,19 @@
 """The unknowns of the saddle point, and the stretch of training on which they are defined."""
 
 import dataclasses
+from typing import cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..problem._arrays import Scalar
+from .._arrays import Arrays, Outputs, Scalar
+from ..interpreters._limit import Limit
+from ..networks._network import Stack
 from ..problem._batch import Batch
-from ..problem._losses import Outputs
 from ..problem._protocol import StepInfo
 from ..rules._optimizer import Optimizer, OptState
-from ._dynamics import InitialNetwork, Parameters
 
 TwoTimeKernel = Float[Array, "time example time example"]
 
@@ -71,12 +72,12 @@ class Noise(eqx.Module):
 class Window(eqx.Module):
     """Some steps of training, and one draw of the neurons that go through them.
 
-    `initial_network` and `start` are the first layer and the readout as the window opens. Hidden
-    couplings come from the order parameters and `noise`. Steps past `length` are left out.
+    `neurons` and `start` are the first layer and the readout as the window opens. Hidden
+    matrices come from the order parameters and `noise`. Steps past `length` are left out.
     """
 
-    initial_network: InitialNetwork
-    start: Parameters
+    neurons: Limit
+    start: Arrays
     optimizer: Optimizer
     optimizer_state: OptState
     batch: Batch
@@ -84,7 +85,6 @@ class Window(eqx.Module):
     infos: StepInfo
     length: Int[Array, ""]
     scale: Scalar  # of the targets, to which residuals are relative
-    x: Float[Array, "example input"]
     trained: Bool[Array, "time example"]  # membership of each step's phase
     noise: tuple[Noise, ...] = ()
     kept: Float[Array, "time example"] | None = None
@@ -94,6 +94,10 @@ class Window(eqx.Module):
     def sources(self) -> Int[Array, "time source"]:
         """The examples that can act on later times, padded with some that cannot."""
         return jnp.argsort(~self.trained, axis=1)[:, : self.most_trained]
+
+    @property
+    def network(self) -> Stack:
+        return cast(Stack, self.neurons.network)
 
     @property
     def rates(self) -> Float[Array, " time"]:

@@ -10,24 +10,25 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from ..problem._arrays import Scalar, contract
+from .._arrays import Arrays, Outputs, Scalar, contract
+from .._loops import repeat, zeros
+from ..estimators._estimator import Field
+from ..estimators._two_time import KernelMemory
+from ..interpreters._passes import Activations, ForwardPass
+from ..methods._evaluator import Evaluator
 from ..problem._batch import Batch
-from ..problem._losses import Outputs
 from ..rules._optimizer import OptState
-from . import _dynamics, _two_time
-from ._couplings import Activations, Backward, Field, KernelMemory
-from ._dynamics import Neurons, Parameters, forward, untrained_network
+from . import _two_time
 from ._kernels import sample_kernels
-from ._loops import repeat, zeros
 from ._order_parameters import OrderParameters, Window
-from ._passes import LimitPasses
 from ._two_time import EffectiveFields, History, remember, response, second_moment
+from ._velocity import Neurons, Parameters
 
 NO_VELOCITY_ON_KERNELS = (
     "At depth, FixedPoint holds the weights between hidden layers only as kernels, so it cannot "
     "apply a new `velocity` to them: use Causal"
 )
-Carried = tuple[Parameters, OptState]
+Carried = tuple[Arrays, OptState]
 
 
 class Paths(eqx.Module):
@@ -35,10 +36,8 @@ class Paths(eqx.Module):
 
     outputs: Float[Array, "time example output"]
     layers: tuple[Activations, ...]
-    gradients: tuple[Backward, ...]
-    equal_time_responses: tuple[
-        Backward, ...
-    ]  # the equal-time part of each gradient's reaction to a probe
+    gradients: tuple[Array, ...]
+    equal_time_responses: tuple[Array, ...]  # that part of each gradient's reaction to a probe
 
 
 class SaddlePoint(eqx.Module):
@@ -65,9 +64,9 @@ class SaddlePoint(eqx.Module):
     def velocity(self, neurons: Neurons, signal: Outputs, gradients: Sequence[Field]) -> Parameters:
         """d(θ − θ₀)/dt in units of γ, given Δ and each layer's g·Δ.
 
-        If this is overridden, `neurons.parameters` and the result are always explicit weights.
+        `neurons.parameters` and the result are always single weights.
         """
-        return _dynamics.velocity(neurons, signal, gradients)
+        return neurons._by_role(neurons._pass.velocity([*gradients, signal]))
 
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(SaddlePoint, name)
@@ -77,8 +76,15 @@ class SaddlePoint(eqx.Module):
             return batch._without_idle(self.signal, outputs)
         return self.signal(batch, outputs)
 
-    def _gradient(self, neurons: Neurons, signal: Outputs) -> Parameters:
-        return jax.tree.map(jnp.negative, self.velocity(neurons, signal, neurons.gradients(signal)))
+    def _velocity(self, neurons: ForwardPass, gradients: Sequence[Field]) -> Arrays:
+        """Return dû/dt, given g·Δ at every site."""
+        if not self._overrides("velocity"):
+            return neurons.velocity(gradients)
+        view = Neurons(neurons)
+        return view._by_name(self.velocity(view, gradients[-1], gradients[:-1]))
+
+    def _gradient(self, neurons: ForwardPass, signal: Outputs) -> Arrays:
+        return jax.tree.map(jnp.negative, self._velocity(neurons, neurons.backward(signal)))
 
     def __call__(self, order: OrderParameters, window: Window) -> OrderParameters:
         """Run the neurons under `order`, and average them into new order parameters."""
@@ -88,15 +94,15 @@ class SaddlePoint(eqx.Module):
         # With the outputs alone to find, no path is kept, so the memory does not follow the steps.
         def step(carry: tuple[Carried, Array], time: Array) -> tuple[Carried, Array]:
             (parameters, state), outputs = carry
-            info, neurons = window.info_at(time), forward(window.initial_network, parameters)
-            batch, passes = window.batch_at(time), LimitPasses(window.initial_network)
-            info = window.optimizer.with_network(info, batch, lambda _: passes, parameters)
+            neurons, batch = window.neurons.forward(parameters), window.batch_at(time)
+            network = Evaluator(batch, lambda _: window.neurons, parameters)
+            info = dataclasses.replace(window.info_at(time), network=network)
             signal, loss = window.optimizer.signal(
                 state, batch, order.outputs[time], info, self._signal
             )
             gradient = self._gradient(neurons, signal)
             moved = window.optimizer.step(parameters, state, gradient, loss, info)
-            return moved, outputs.at[time].set(neurons.outputs())
+            return moved, outputs.at[time].set(neurons.outputs)
 
         carry = (window.start, window.optimizer_state), order.outputs
         return OrderParameters(repeat(step, carry, window.length, len(window.rates))[1])
@@ -137,10 +143,7 @@ class SaddlePoint(eqx.Module):
                 )
             if layer < len(kernels):  # and its φ gives Φ and A to the one above
                 below, probe = paths.layers[layer], window.noise[layer].backward_probe
-                first, richness = (
-                    kernels[layer].initial_times,
-                    window.initial_network.network.richness,
-                )
+                first, richness = kernels[layer].initial_times, window.network.richness
                 untrained = below.features[:first] - richness * below.change[:first]
                 stacked = jnp.concatenate([untrained, below.change])
                 kernels[layer] = dataclasses.replace(
@@ -189,17 +192,14 @@ class SaddlePoint(eqx.Module):
         Time goes in blocks. The earlier blocks act on a whole block through one large product,
         and only the sums within it are made step by step.
         """
-        network, first = window.initial_network.network, window.initial_network.initial[0]
+        names = [site.name for site in window.neurons.layout.hidden]
 
         def passes(
-            couplings: tuple[KernelMemory, ...], parameters: Parameters
-        ) -> tuple[tuple[Backward, ...], Neurons]:
-            outer = window.initial_network
-            untrained = untrained_network(
-                network, outer.input, couplings, first, outer.readout, outer.biases
-            )
-            neurons = forward(untrained, parameters)
-            return neurons.gradients(), neurons
+            couplings: tuple[KernelMemory, ...], parameters: Arrays
+        ) -> tuple[tuple[Array, ...], ForwardPass]:
+            coupled = window.neurons.with_estimators(dict(zip(names, couplings, strict=True)))
+            neurons = coupled.forward(parameters)
+            return tuple(neurons.gradients()), neurons
 
         def step(
             fields: list[EffectiveFields], carry: tuple[Carried, list[History]], now: PyTree
@@ -212,18 +212,15 @@ class SaddlePoint(eqx.Module):
             )
             # g also reacts to u within a step, through φ″. That part of B is kept apart.
             gradients, equal_time_responses, neurons = jax.jvp(
-                lambda couplings: passes(couplings, state[0]),
-                (couplings,),
-                (probes,),
-                has_aux=True,
+                lambda couplings: passes(couplings, state[0]), (couplings,), (probes,), has_aux=True
             )
             summed = [contract("ic,cis->is", signals[time], g) for g in gradients]
-            velocity = self.velocity(neurons, signals[time], summed)
+            velocity = self._velocity(neurons, [*summed, signals[time]])
             recents = [
                 remember(past, place, History(layer.features[sources], g[:, sources]))
                 for past, layer, g in zip(recents, neurons.layers, gradients[1:], strict=False)
             ]
-            paths = Paths(neurons.outputs(), neurons.layers, gradients, equal_time_responses[1:])
+            paths = Paths(neurons.outputs, neurons.layers, gradients, equal_time_responses[1:])
             return (window.step(state, velocity, outputs[time], time), recents), paths
 
         def block(carry: tuple[Carried, list[History]], now: PyTree) -> tuple[PyTree, Paths]:
@@ -252,14 +249,16 @@ def distance(old: OrderParameters, new: OrderParameters, window: Window) -> Scal
     change = jnp.sqrt(jnp.mean((new.outputs - old.outputs) ** 2, axis=(1, 2))) / window.scale
     changes = [jnp.max(jnp.where(window.inside, change, 0))]
     for before, after in zip(old.kernels, new.kernels, strict=True):
-        changes += _two_time.changes(window.initial_network.network, before, after)
+        changes += _two_time.changes(window.network, before, after)
     return jnp.max(jnp.stack(changes))
 
 
 def _tangent_kernels(
     paths: Paths, window: Window
 ) -> Float[Array, "time example output example output"]:
-    network, features = window.initial_network.network, [layer.features for layer in paths.layers]
-    kernels = functools.partial(sample_kernels, network, window.x, per_output=True)
-    rates = window.infos.hyperparameters.layer_rates
-    return jax.vmap(kernels)(features, paths.gradients, layer_rates=rates).ntk
+    def at(features: list[Field], gradients: Sequence[Array], rates: Array | None) -> Array:
+        given = window.neurons, features, [window.neurons.x, *features], gradients
+        return sample_kernels(*given, per_output=True, layer_rates=rates).ntk
+
+    features = [layer.features for layer in paths.layers]
+    return jax.vmap(at)(features, paths.gradients, window.infos.hyperparameters.layer_rates)

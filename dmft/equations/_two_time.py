@@ -15,10 +15,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..problem._arrays import contract, divide, root
-from ..problem._networks import Network, hidden_scales
+from .._arrays import Arrays, contract, divide, root
+from ..estimators._two_time import KernelMemory
+from ..networks._layout import RETAINED
+from ..networks._network import Stack
 from ..rules._optimizer import OptState
-from ._couplings import KernelMemory
 from ._order_parameters import Noise, TwoTimeKernels, Window
 
 
@@ -62,16 +63,7 @@ class EffectiveFields(eqx.Module):
 
     def at(self, time: Array, past: History) -> KernelMemory:
         now = self.during(time, past)
-        return KernelMemory(now.u, now.u_change, now.r, now.equal_time)
-
-
-class _SignalWeights(eqx.Module):
-    """For each layer, the weight of every time's signal in what it has learned, and then α."""
-
-    values: Float[Array, "layer time+1"]
-
-    def by_layer(self, factors: Array) -> "_SignalWeights":
-        return _SignalWeights(factors[:, None] * self.values)
+        return KernelMemory(jnp.ones(()), jnp.ones(()), now.u, now.u_change, now.r, now.equal_time)
 
 
 def effective_fields(
@@ -79,15 +71,14 @@ def effective_fields(
 ) -> list[EffectiveFields]:
     """In plain descent a past signal keeps the weight η, and α is 1. In general both come from
     running the rule of descent on a unit force at each time."""
-    network, times = window.initial_network.network, len(window.rates)
+    network, times = window.network, len(window.rates)
     units = jnp.broadcast_to(jnp.eye(times + 1)[:, None], (times + 1, network.depth + 1, times + 1))
 
-    def step(
-        carry: tuple[_SignalWeights, OptState], time: Array
-    ) -> tuple[tuple[_SignalWeights, OptState], Array]:
-        return window.step(carry, _SignalWeights(units[time]), outputs[time], time), carry[0].values
+    # For each layer, the weight of every time's signal in what it has learned, and then α.
+    def step(carry: tuple[Arrays, OptState], time: Array) -> tuple[tuple[Arrays, OptState], Array]:
+        return window.step(carry, {RETAINED: units[time]}, outputs[time], time), carry[0][RETAINED]
 
-    start = _SignalWeights(units[-1])
+    start = {RETAINED: units[-1]}
     weights = jax.lax.scan(step, (start, window.optimizer.init(start)), jnp.arange(times))[1]
     return [
         _effective_fields(
@@ -105,8 +96,8 @@ def _effective_fields(
     retained: Float[Array, " time"],
     signals: Float[Array, "then example output"],
 ) -> EffectiveFields:
-    network, sources = window.initial_network.network, window.sources
-    weight, richness = hidden_scales(network)[0], network.richness
+    network, sources = window.network, window.sources
+    weight, richness = network._hidden_scales[0], network.richness
     spread, first = weight * network.weight_init * retained, kernels.initial_times
     u = _correlate(kernels.moments, noise.forward)
     r = _correlate(kernels.gradient_kernel, noise.backward)
@@ -159,7 +150,7 @@ def response(
     return jnp.where((then < now) & trained, estimate, 0)
 
 
-def changes(network: Network, old: TwoTimeKernels, new: TwoTimeKernels) -> list[Array]:
+def changes(network: Stack, old: TwoTimeKernels, new: TwoTimeKernels) -> list[Array]:
     """How much Φ, G, A and B have each changed, as `distance` defines it."""
 
     def square(array: Array) -> Array:
@@ -170,7 +161,7 @@ def changes(network: Network, old: TwoTimeKernels, new: TwoTimeKernels) -> list[
         return jnp.trace(kernel.reshape(size, size)), size
 
     step, first = jax.tree.map(jnp.subtract, new, old), new.initial_times
-    gain = (hidden_scales(network)[0] * network.weight_init) ** 2
+    gain = (network._hidden_scales[0] * network.weight_init) ** 2
     (q, _), (g, backward) = trace(new.moments[first:, :, first:]), trace(new.gradient_kernel)
     phi, forward = trace(new.feature_kernel(network.richness))
     b = square(step.backward_response) + square(step.equal_time_response)

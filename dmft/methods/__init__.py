@@ -1,8 +1,8 @@
 """Methods change training through hooks on its step. Each has a file of its own."""
 
+from ..estimators._estimator import Space
 from ..problem._batch import Batch
 from ..problem._protocol import StepInfo
-from ..problem._spaces import Space
 from ._agem import AGEM
 from ._base import Method
 from ._der import DER

@@ -6,10 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 import optax
 
-from ..problem._arrays import as_int, divide
+from .._arrays import Arrays, as_int, divide
+from ..estimators._estimator import Space
 from ..problem._protocol import StepInfo
-from ..problem._spaces import Space
-from ..problem._units import Arrays
 from ._base import Method
 
 
@@ -31,11 +30,10 @@ class AGEM(Method):
 
     def gradient(self, state: None, gradient: Arrays, parameters: Arrays, info: StepInfo) -> Arrays:
         network, batch = info.network, info.network.batch
-        own = network._own_gradient(lambda outputs, _: jnp.sum(batch.kept * batch.losses(outputs)))
+        old = network.gradient(lambda outputs, _: jnp.sum(batch.kept * batch.losses(outputs)))
         if (rates := info.hyperparameters.layer_rates) is not None:
             # A frozen layer cannot make up for what the others do to the old loss.
-            own = own.by_layer(jnp.where(rates > 0, 1.0, 0.0))
-        old = network._units.to_unit(own)
+            old = network._network.layout.by_layer(old, jnp.where(rates > 0, 1.0, 0.0))
         overlap = network.inner(gradient, old)
         # The derivative of `jnp.minimum` tests equality, which XLA's recomputing can break.
         conflict = jnp.where(overlap >= 0, 0, overlap)

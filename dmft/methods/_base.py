@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..problem._arrays import Scalar, real
+from .._arrays import Outputs, Scalar, real
+from ..estimators._estimator import Space
 from ..problem._batch import Batch
-from ..problem._losses import Outputs
 from ..problem._problem import Problem
 from ..problem._protocol import StepInfo
 from ..problem._schedules import per_phase
-from ..problem._spaces import Space
 
 
 class Method(eqx.Module):

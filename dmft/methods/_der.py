@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from ..problem._arrays import Scalar, as_int
+from .._arrays import Arrays, Outputs, Scalar, as_int
+from ..estimators._estimator import Space
 from ..problem._batch import Batch
-from ..problem._losses import Outputs
 from ..problem._problem import Problem
 from ..problem._protocol import StepInfo
-from ..problem._spaces import Space
-from ..problem._units import Arrays
 from ._base import Method, as_strength, now
 from ._evaluator import Evaluator
 

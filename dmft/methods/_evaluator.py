@@ -1,75 +1,25 @@
 """How a method runs the network, whichever solver holds it."""
 
-import abc
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+import optax
+from jaxtyping import Array, Float, Int
 
-from ..problem._arrays import Scalar, contract
+from .._arrays import Arrays, Outputs, Scalar, contract
+from ..interpreters._passes import BatchNetwork, ForwardPass
+from ..interpreters._real import plain_pass
 from ..problem._batch import Batch
-from ..problem._losses import Outputs
-from ..problem._networks import hidden_scales
-from ..problem._units import Arrays, UnitCoordinates
 
-Field = Float[Array, "example neuron"]
+Features = Float[Array, "example feature"]
 # Of the outputs, and of the last hidden layer's features.
-Objective = Callable[[Outputs, Field], Scalar]
+Objective = Callable[[Outputs, Features], Scalar]
 Carry = TypeVar("Carry")
-
 _BLOCK = 512
-
-
-class Cases(NamedTuple):
-    """For each example, one or more derivatives in its outputs, and the weight of each."""
-
-    signals: Float[Array, "case example output"]
-    weights: Float[Array, "case example"]
-
-
-class Passes(eqx.Module):
-    """A model's forward and backward passes on one batch, in its own coordinates."""
-
-    @abc.abstractmethod
-    def outputs(self, parameters: PyTree) -> Outputs: ...
-
-    @abc.abstractmethod
-    def features(self, parameters: PyTree) -> list[Field]: ...
-
-    @abc.abstractmethod
-    def gradient(self, parameters: PyTree, objective: Objective) -> PyTree: ...
-
-    @abc.abstractmethod
-    def inputs(self) -> Float[Array, "example input+1"]:
-        """Return the inputs and a constant, times the first layer's scales."""
-
-    @abc.abstractmethod
-    def backward(self, parameters: PyTree, signal: Outputs) -> list[Field]:
-        """Return each hidden layer's Σ_c g_c × signal_c."""
-
-    def per_example(
-        self, parameters: PyTree, units: UnitCoordinates, cases: Cases, power: int
-    ) -> Arrays:
-        """A dense layer's gradient on one example is an outer product, as is any power of it."""
-        (signals, weights), network = cases, units.network
-        above = jax.vmap(lambda signal: self.backward(parameters, signal))(signals)
-        features = self.features(parameters)
-        x, (weight, bias) = self.inputs(), hidden_scales(network)
-        weight, ones = weight * units.width**-0.5, jnp.ones(len(x))
-        factors = {"weight_1": (x[:, :-1], above[0]), "bias_1": (x[:, -1], above[0])}
-        for number, (below, g) in enumerate(zip(features, above[1:], strict=False), 2):
-            factors |= {f"weight_{number}": (weight * below, g), f"bias_{number}": (bias * ones, g)}
-        factors["readout"] = features[-1], signals
-        factors["output_bias"] = network.output_bias_scale * ones, signals
-        found = {}
-        for name, (below, g) in factors.items():
-            summed = jnp.sum(weights[..., None] * jnp.abs(units.factor(name) * g) ** power, axis=0)
-            found[name] = contract("i...,is->...s", jnp.abs(below) ** power, summed)
-        return found
 
 
 class Evaluator(eqx.Module):
@@ -83,38 +33,34 @@ class Evaluator(eqx.Module):
     """
 
     batch: Batch
-    _passes_on: Callable[[Batch], Passes]
-    _parameters: PyTree
-    _units: UnitCoordinates
+    _network_on: Callable[[Batch], BatchNetwork]
+    _parameters: Arrays
     _divisible: bool = eqx.field(static=True, default=False)
 
     @property
-    def _passes(self) -> Passes:
-        return self._passes_on(self.batch)
+    def _network(self) -> BatchNetwork:
+        return self._network_on(self.batch)
 
-    def _own(self, parameters: Arrays | None) -> PyTree:
-        return self._parameters if parameters is None else self._units.from_unit(parameters)
+    def _forward(self, parameters: Arrays | None = None) -> ForwardPass:
+        return self._network.forward(self._parameters if parameters is None else parameters)
 
     def outputs(self, parameters: Arrays | None = None) -> Outputs:
         """Return the outputs on the batch, under these `parameters` or the present ones."""
-        return self.batch._at_heads(self._passes.outputs(self._own(parameters)))
+        return self.batch._at_heads(self._forward(parameters).outputs)
 
-    def features(self, parameters: Arrays | None = None) -> Field:
+    def features(self, parameters: Arrays | None = None) -> Features:
         """Return the last hidden layer's φ(h), under these `parameters` or the present ones."""
-        return self._passes.features(self._own(parameters))[-1]
+        return self._forward(parameters).features
 
     def gradient(self, objective: Objective) -> Arrays:
         """Return the gradient ĝ of `objective(outputs, features)`."""
-        return self._units.to_unit(self._own_gradient(objective))
-
-    def _own_gradient(self, objective: Objective) -> PyTree:
-        return self._passes.gradient(
-            self._parameters, lambda f, features: objective(self.batch._at_heads(f), features)
-        )
+        neurons = self._forward()
+        slopes = jax.grad(lambda f, features: objective(self.batch._at_heads(f), features), (0, 1))
+        return neurons.velocity(neurons.backward(*slopes(neurons.outputs, neurons.features)))
 
     def inner(self, a: Arrays, b: Arrays) -> Scalar:
         """Return the inner product of two gradients, which is of order 1 at any width."""
-        return self._units.inner(a, b)
+        return self._network.inner(a, b)
 
     def per_example(
         self,
@@ -126,8 +72,9 @@ class Evaluator(eqx.Module):
 
         ĝ is the gradient of a function of that example's outputs, whose derivative is in `slopes`.
         """
-        cases = Cases(self.batch._at_heads(slopes), weights)
-        return self._passes.per_example(self._parameters, self._units, cases, power)
+        neurons = self._forward()
+        summed = _outer_products if neurons.batch.layout.is_flat else _one_by_one
+        return summed(neurons, self.batch._at_heads(slopes), weights, power)
 
     def fold(self, function: Callable[[Carry, "Evaluator"], Carry], initial: Carry) -> Carry:
         """Apply `function(carry, evaluator)` to a block at a time, to bound the memory."""
@@ -144,3 +91,38 @@ class Evaluator(eqx.Module):
         # Blocks interleave, so that batch norm sees all classes in each, however they are sorted.
         places = jnp.arange(blocks * -(-count // blocks)).reshape(-1, blocks).T
         return jax.lax.scan(block, initial, places)[0]
+
+
+def _outer_products(neurons: ForwardPass, slopes: Array, weights: Array, power: int) -> Arrays:
+    """One example's gradient is the outer product of an input and a g, as is any power of it."""
+    gradients = [
+        jnp.sum(weights[..., None] * jnp.abs(g) ** power, axis=0)
+        for g in jax.vmap(neurons.backward)(slopes)
+    ]
+    estimators = {
+        name: dataclasses.replace(estimator, scale=jnp.abs(estimator.scale) ** power)
+        for name, estimator in neurons.batch.estimators.items()
+    }
+    inputs = tuple(jnp.abs(x) ** power for x in neurons.inputs)
+    powers = dataclasses.replace(
+        neurons, batch=neurons.batch.with_estimators(estimators), inputs=inputs
+    )
+    return powers.velocity(gradients)
+
+
+def _one_by_one(neurons: ForwardPass, slopes: Array, weights: Array, power: int) -> Arrays:
+    """A shared array's gradient is a sum over its uses, so each example is run by itself."""
+    batch = dataclasses.replace(neurons.batch, means=neurons.means)
+
+    @jax.checkpoint
+    def add(total: Arrays, number: Int[Array, ""]) -> tuple[Arrays, None]:
+        alone = plain_pass(dataclasses.replace(batch, x=batch.x[number, None]), neurons.parameters)
+        each = jax.vmap(lambda slope: alone.velocity(alone.backward(slope)))(
+            slopes[:, number, None]
+        )
+        sums = {
+            n: contract("k,k...->...", weights[:, number], abs(g) ** power) for n, g in each.items()
+        }
+        return optax.tree.add(total, sums), None
+
+    return jax.lax.scan(add, optax.tree.zeros_like(neurons.parameters), jnp.arange(len(batch.x)))[0]

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import ArrayLike
 
-from ..problem._arrays import Scalar, concrete_or_none, flag, scalar, unknown_name
+from .._arrays import Arrays, Scalar, concrete_or_none, flag, scalar, unknown_name
 from ..problem._problem import Problem
 from ..problem._protocol import StepInfo
-from ..problem._units import Arrays
 from ._base import as_strength, log_softmax, needs_known_loss
 from ._evaluator import Evaluator
 from ._importance import Anchored, ImportancePenalty, mean_over_phase

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..problem._arrays import divide
+from .._arrays import Arrays, divide
 from ..problem._problem import Problem
 from ..problem._protocol import StepInfo
-from ..problem._units import Arrays
 from ._base import Method, now
 from ._evaluator import Evaluator
 

@@ -6,14 +6,12 @@ import equinox as eqx
 import optax
 from jaxtyping import Array, ArrayLike, Float
 
-from ..problem._arrays import Scalar, as_int, contract
-from ..problem._losses import Outputs
+from .._arrays import Arrays, Outputs, Scalar, as_int, contract
+from ..estimators._estimator import Space
 from ..problem._problem import Problem
 from ..problem._protocol import StepInfo
-from ..problem._spaces import Space
-from ..problem._units import Arrays
 from ._base import Method, as_strength, now
-from ._evaluator import Field
+from ._evaluator import Features
 
 
 class KernelAnchor(Method):
@@ -42,7 +40,7 @@ class KernelAnchor(Method):
     ) -> Arrays:
         anchor, kept = _kernel(info.network.features(state)), info.network.batch.kept
 
-        def penalty(outputs: Outputs, features: Field) -> Scalar:
+        def penalty(outputs: Outputs, features: Features) -> Scalar:
             return contract("i,ij,j->", kept, (_kernel(features) - anchor) ** 2, kept) / 2
 
         return optax.tree.add_scale(
@@ -59,5 +57,5 @@ class KernelAnchor(Method):
         return fresh
 
 
-def _kernel(features: Field) -> Float[Array, "example example"]:
+def _kernel(features: Features) -> Float[Array, "example example"]:
     return contract("is,js->ij", features, features) / features.shape[1]

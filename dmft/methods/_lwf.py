@@ -7,13 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from ..problem._arrays import Scalar, concrete_or_none, scalar
+from .._arrays import Arrays, Outputs, Scalar, concrete_or_none, scalar
+from ..estimators._estimator import Space
 from ..problem._batch import Batch
-from ..problem._losses import Outputs
 from ..problem._problem import Problem
 from ..problem._protocol import StepInfo
-from ..problem._spaces import Space
-from ..problem._units import Arrays
 from ._base import Method, as_strength, log_softmax, needs_known_loss, now
 
 

@@ -3,9 +3,8 @@
 import optax
 from jaxtyping import ArrayLike
 
-from ..problem._arrays import flag
+from .._arrays import Arrays, flag
 from ..problem._protocol import StepInfo
-from ..problem._units import Arrays
 from ._base import as_strength
 from ._evaluator import Evaluator
 from ._importance import Anchored, ImportancePenalty, mean_over_phase

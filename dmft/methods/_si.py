@@ -6,9 +6,8 @@ import jax
 import optax
 from jaxtyping import Array, ArrayLike
 
-from ..problem._arrays import Scalar, concrete_or_none, flag, scalar
+from .._arrays import Arrays, Scalar, concrete_or_none, flag, scalar
 from ..problem._protocol import StepInfo
-from ..problem._units import Arrays
 from ._base import as_strength
 from ._importance import Anchored, ImportancePenalty
 

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from .._arrays import unknown_name
 from ..analysis._formulas import own_phases
-from ..problem._arrays import unknown_name
 from ..results._solution import Solution
 from ._style import COLORS, MOST_LINES, ends, literal, panels, reach, styled
 

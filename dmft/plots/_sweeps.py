@@ -12,7 +12,7 @@ import numpy as np
 import xarray
 from matplotlib.figure import Figure
 
-from ..problem._arrays import unknown_name
+from .._arrays import unknown_name
 from ._style import bars, color, literal, panels, reach, styled
 
 _LABELS = {

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..problem._activations import Elementwise
-from ..problem._arrays import Numbers
+from .._arrays import Numbers
+from ..networks._activations import Elementwise
 from ..theories import unlearning
 from ._style import color, literal, panels, reach, styled
 

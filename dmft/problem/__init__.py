@@ -1,1 +1,1 @@
-"""What is trained, and how: tasks, networks, activations, losses, protocols and status codes."""
+"""What is trained, and how: tasks, losses, protocols and status codes."""

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ._arrays import divide, in_working_precision, rounded_up
+from .._arrays import divide, in_working_precision, rounded_up
+from ..networks._convolutional import ConvNet
+from ..networks._layout import Layout, Survey
+from ..networks._network import Network
 from ._draws import Streams, Subset, Subsets, minibatches, streams
 from ._kept import Pool, buffer, buffer_size, pools
-from ._networks import ConvNet, Network
 from ._problem import SPLITS, Problem, columns_needed, phases_of
 from ._protocol import Hyperparameters, Rates
 from ._schedules import per_phase
-from ._standard import StandardMLP
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Phase, SteppedFlow, Training, phase_rates
 
@@ -53,10 +54,7 @@ def examples_of(network: Network, parts: Sequence[tuple[Task, Task]], outputs: i
         ys.append(part.y if in_place else jnp.zeros(shape).at[:, columns].set(part.y))
         head = np.isin(np.arange(outputs), task.outputs or range(outputs))
         heads.append(np.broadcast_to(head, shape))
-    x = jnp.concatenate(xs)
-    factor = network._input_factor(x.shape[1])
-    x = x if factor == 1 else factor * x
-    return Examples(x, jnp.concatenate(ys), jnp.asarray(np.concatenate(heads)))
+    return Examples(jnp.concatenate(xs), jnp.concatenate(ys), jnp.asarray(np.concatenate(heads)))
 
 
 class _Members:
@@ -181,6 +179,18 @@ def _streams(phases: Sequence[Phase], steps: Sequence[int], start: PyTree) -> St
     return Streams(own.numbers + number, own.taken + taken * (own.numbers == 0))
 
 
+def _layout(
+    network: Network, shape: tuple[int, ...], outputs: int, given: Hyperparameters
+) -> Layout:
+    layout, rates = Survey(network, shape, outputs).layout, given.layer_rates
+    if rates is not None and rates.shape[-1] != len(layout.layers) + 1:
+        raise ValueError(
+            f"`layer_rates` needs {len(layout.layers) + 1} factors, one for each hidden layer and "
+            f"one for the readout, not {rates.shape[-1]}"
+        )
+    return layout
+
+
 def _is_valid(problem: Problem) -> Bool[Array, ""]:
     """The checks on values that could not be made while they were traced."""
     floats = jax.tree.leaves(eqx.filter(problem, eqx.is_inexact_array))
@@ -208,9 +218,7 @@ def assemble(
     task_weights = task_weights_of(phases, len(tasks))
     # A head's phases train at its own γ², which is the same as weighting their loss.
     scales, boosts = _head_scales(network, tasks, start and start.scales), jnp.ones(len(phases))
-    if isinstance(network, StandardMLP):
-        scales = jnp.full(outputs, network.width**0.5)
-    elif scales is not None:
+    if scales is not None:
         own = jnp.stack([scales[(task.outputs or (0,))[0]] for task in tasks])
         boosts = own[jnp.argmax(task_weights, axis=1)] ** -2
 
@@ -247,6 +255,7 @@ def assemble(
 
     rows = np.concatenate([np.zeros(0, int), *(p.first + np.arange(p.size) for p in final or ())])
     final_shares = jnp.ones(len(rows)) if shares is None else shares[rows]
+    shape = network._example_shape(tasks[0].x.shape[1:], tasks[0]._channels_first)
     problem = Problem(
         network,
         training,
@@ -265,7 +274,8 @@ def assemble(
         final_buffer=None if final is None else (jnp.asarray(rows), final_shares),
         start=start,
         sizes=sizes,
-        example_shape=jax.eval_shape(lambda t: _inputs(network, t, t), tasks[0]).shape[1:],
+        example_shape=shape,
+        layout=_layout(network, shape, outputs, hyperparameters),
         task_heads=tuple(task.outputs or tuple(range(outputs)) for task in tasks),
         final_buffer_sizes=tuple(pool.size for pool in final or ()),
         timed=steps,

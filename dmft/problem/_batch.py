@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ._arrays import Scalar, divide
-from ._losses import Loss, Outputs
+from .._arrays import Outputs, Scalar, divide
+from ._losses import Loss
 
 
 class Batch(eqx.Module):

@@ -3,16 +3,19 @@
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._arrays import check_finite, concrete_or_none
-from ._layout import check_same_layout, folded
-from ._limits import LIMITS, MOST_BATCHED_EXAMPLES, refuse_above
-from ._networks import ConvNet, Network
+from .._arrays import check_finite, concrete_or_none
+from .._limits import LIMITS, MOST_BATCHED_EXAMPLES, refuse_above
+from ..networks._convolutional import ConvNet
+from ..networks._layout import CheckedSurvey
+from ..networks._mlp import StandardMLP
+from ..networks._network import Network, Stack
+from ._axes import check_same_layout, folded
 from ._problem import SPLITS, columns_needed, phases_of
 from ._schedules import per_phase
-from ._standard import StandardMLP
 from ._tasks import Task
 from ._training import GradientDescent, GradientFlow, Phase, Training
 
@@ -23,7 +26,7 @@ def check(
     """Raise on whatever is wrong, and return the tasks as a tuple and the training in steps."""
     if not isinstance(network, Network):
         raise TypeError(
-            "`network` must be a dmft.MLP, StandardMLP, CNN or ResNet, not "
+            "`network` must be a dmft.MLP, StandardMLP, CNN, ResNet or other dmft.Network, not "
             + type(network).__name__
         )
     if not isinstance(training, Training):
@@ -33,28 +36,24 @@ def check(
     tasks = as_tasks(tasks)
     if isinstance(network, ConvNet):
         _check_images(tasks)
+    if not isinstance(network, Stack):
+        with jax.ensure_compile_time_eval():
+            CheckedSurvey(network, tasks[0].x.shape[1:], 1)
     _check_phases(training, tasks)
     if training.loss.name == "cross_entropy":
         _check_probabilities(tasks)
     _check_head_richness(network, tasks)
     if isinstance(training, GradientDescent):
-        return tasks, _checked_descent(training, network, tasks)
+        return tasks, _checked_descent(training, tasks)
     return tasks, training
 
 
-def _checked_descent(
-    training: GradientDescent, network: Network, tasks: tuple[Task, ...]
-) -> GradientDescent:
+def _checked_descent(training: GradientDescent, tasks: tuple[Task, ...]) -> GradientDescent:
     phases = phases_of(training, len(tasks))
     for name in ("momentum", "weight_decay", "pull", "stop_loss", "layer_rates"):
         value = getattr(training, name)
         if value is not None and value.ndim == 1 + (name == "layer_rates"):
             per_phase((None,) * len(value), len(phases), name)
-    if training.layer_rates is not None and training.layer_rates.shape[-1] != network.layers + 1:
-        raise ValueError(
-            f"`layer_rates` needs {network.layers + 1} factors, one for each hidden layer and one "
-            f"for the readout, not {training.layer_rates.shape[-1]}"
-        )
     return in_steps(training, tasks)
 
 

@@ -14,7 +14,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from ._arrays import is_eager
+from .._arrays import is_eager
 
 
 class _Template:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
-from ._arrays import rounded_up
+from .._arrays import rounded_up
 
 Salt = UInt32[Array, "*shape"]  # names one random order
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from ._arrays import as_int, check_unmasked, concrete_or_none
+from .._arrays import as_int, check_unmasked, concrete_or_none
 
 Classes = tuple[Hashable, ...]
 

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ._arrays import Scalar, unknown_name
+from .._arrays import Outputs, Scalar, unknown_name
 from ._closures import with_closed_closures, with_traced_leaves
 
 LossFunction = Callable[[Float[Array, " output"], Float[Array, " output"]], Scalar]
-Outputs = Float[Array, "*batch output"]
 Head = Bool[Array, "*batch output"]
 
 _NAMES = ("squared", "cross_entropy")

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from ._arrays import Scalar
+from .._arrays import Scalar
+from ..estimators._estimator import Space
+from ..networks._layout import Layout
+from ..networks._network import Network
 from ._batch import Batch
 from ._draws import Minibatches, Salt, Subsets, salt_of
 from ._losses import Loss
-from ._networks import Network
 from ._protocol import Hyperparameters, Rates, StepInfo
-from ._spaces import Space
 from ._tasks import Task
 from ._training import GradientDescent, Phase, Training
 
@@ -47,6 +48,7 @@ class Problem(eqx.Module):
     start: Any  # the checkpoint that training goes on from, if any
     sizes: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # [split][task]
     example_shape: tuple[int, ...] = eqx.field(static=True)
+    layout: Layout = eqx.field(static=True)
     task_heads: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     final_buffer_sizes: tuple[int, ...] = eqx.field(static=True)
     # Each phase's steps, while anything may size its arrays by them. `rates` has them as data.
@@ -130,6 +132,10 @@ class Problem(eqx.Module):
     @property
     def batch_size(self) -> int:
         return (self.members if self.minibatches is None else self.minibatches.factors).shape[1]
+
+    def inputs(self, rows: Int[Array, " example"]) -> Float[Array, "example ..."]:
+        """Return these examples in the shape that the network is given."""
+        return self.x[rows].reshape(len(rows), *self.example_shape)
 
     def at_heads(self, outputs: Array) -> Array:
         return outputs if self.scales is None else outputs * self.scales

@@ -1,13 +1,12 @@
 """What gradient descent does at each step: its rate, and its other terms."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ._arrays import Scalar
+from .._arrays import Scalar
 
 
 class Rates(eqx.Module):
@@ -62,4 +61,4 @@ class StepInfo(eqx.Module):
     hyperparameters: Hyperparameters = Hyperparameters()
     loss: Scalar | None = None
     network: Any = None
-    _objective: Callable[[PyTree], Scalar] | None = None  # of the parameters, for a line search
+    _anchor: PyTree = None  # of the pull, for a line search

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Real
 
-from ._arrays import concrete_or_none
-from ._layout import Names
+from .._arrays import concrete_or_none
+from ._axes import Names
 
 _BLUR = 1e-3  # the rounding that a column may suffer, as a share of its standard deviation
 _LARGE = 1000  # an array's smaller numbers may lie close on purpose, as saturated features do

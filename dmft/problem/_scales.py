@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ._arrays import concrete_or_none
-from ._networks import Network, ScaledNetwork
+from .._arrays import concrete_or_none
+from ..networks._convolutional import ConvNet
+from ..networks._network import Network, ScaledNetwork
 from ._tasks import Task
 
 _WIDEST_RATIO = 100  # between the sizes of two columns
@@ -11,8 +12,9 @@ _WIDEST_RATIO = 100  # between the sizes of two columns
 
 def note_on_scale(network: Network, tasks: tuple[Task, ...]) -> str | None:
     seen = [concrete_or_none(task.x) for task in tasks]
-    scale = concrete_or_none(network.weight_scale)
-    if network._is_normalized or scale is None or any(x is None for x in seen):
+    scale = concrete_or_none(getattr(network, "weight_scale", 1.0))
+    is_normalized = isinstance(network, ConvNet) and (network.batch_norm or network.layer_norm)
+    if is_normalized or scale is None or any(x is None for x in seen):
         return None
     rows = np.concatenate([x.reshape(len(x), -1)[:1024] for x in seen if x is not None])
     rows = rows.astype(float)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from ._arrays import Numbers, real
+from .._arrays import Numbers, real
 
 Schedule = Callable[[Any], ArrayLike]  # of the step: a Python integer, or a traced float
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from ._arrays import Scalar, concrete_or_none, library_for
+from .._arrays import Scalar, concrete_or_none, library_for
 
 Tree = TypeVar("Tree")
 
@@ -60,7 +60,7 @@ _MESSAGES = {
     Code.NO_RICHNESS: (
         "The richness must be above 0 for an optimiser that reads the weights, as weight decay "
         "does. In a real or convolutional network that holds for `weight_decay` and any bare optax "
-        "`optimizer` too. A real convolutional network needs more than 1.5e-5 in float32."
+        "`optimizer` too."
     ),
     Code.NO_LIMIT: (
         "The replicas stay far apart for their number of `samples`, as they do when the loss "

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ._arrays import Numbers, Scalar, as_int, concrete_or_none, real, scalar
+from .._arrays import Numbers, Scalar, as_int, concrete_or_none, real, scalar
+from ._axes import Names, by_name, channels_first, check_same_layout, column_names
 from ._labels import number_labels
-from ._layout import Names, by_name, channels_first, check_same_layout, column_names
 from ._rounding import check_rounding
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float
 
-from ._arrays import Numbers, Scalar, as_int, concrete_or_none, flag, real, scalar, unknown_name
-from ._limits import LIMITS, MOST_PHASES, refuse_above
+from .._arrays import Numbers, Scalar, as_int, concrete_or_none, flag, real, scalar, unknown_name
+from .._limits import LIMITS, MOST_PHASES, refuse_above
 from ._losses import Loss, LossFunction, as_loss
 from ._schedules import as_rates, per_phase
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float, Int
 
-from ..problem._arrays import divide, root
+from .._arrays import divide, root
 from ..problem._problem import Problem
 
 Outputs = Float[Array, "*lead example output"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..problem._arrays import concrete_or_none
+from .._arrays import concrete_or_none
 from ._solution import Solution
 
 _BARELY = 0.95  # of the constant solution's loss

@@ -1,8 +1,9 @@
-"""A checkpoint as JSON and arrays, with nothing pickled. docs/files.md describes the form."""
+"""Settings and checkpoints as named data: JSON and arrays, to cross `jit` or go in a file."""
 
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,26 +11,62 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from ..problem._activations import Activation
-from ..problem._sealed import Sealed
-
-# Where a checkpoint of format 2 has examples, which it does not mark as `Private`.
-_DATA: dict[str | None, tuple[str, ...]] = {
-    "Checkpoint": ("carried", "even_inputs"),
-    "KeptExamples": ("x",),
-    "ImageBatch": ("images",),
-    "UnrolledSchedule": ("x",),
-}
+from ..networks._activations import Activation
+from ..problem._losses import Loss
+from ..problem._training import Phase
+from ..rules._mup import MuP
 
 
 class Encoded(eqx.Module):
     """JSON in which {"array": n} stands for the nth of `arrays`."""
 
     text: str = eqx.field(static=True)
-    arrays: tuple[Array | np.ndarray, ...]
+    arrays: tuple[Array | np.ndarray, ...] = ()
+
+    def opened(self, convert: Callable[[Array | np.ndarray], Any] = lambda array: array) -> Any:
+        """Return the dicts and lists, with each array in its place."""
+
+        def filled(found: dict[str, Any]) -> Any:
+            is_array = found.keys() == {"array"} and isinstance(found["array"], int)
+            return convert(self.arrays[found["array"]]) if is_array else found
+
+        return json.loads(self.text, object_hook=filled)
 
 
-class Private(eqx.Module):
+def encoded(tree: PyTree) -> Encoded:
+    """A dataclass becomes its `kind` and its fields, and a function only its name."""
+    arrays: list[Array | np.ndarray] = []
+
+    def as_data(value: Any) -> Any:
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return jax.random.key_data(value)
+        if isinstance(value, jax.Array | np.ndarray):
+            arrays.append(value)
+            return dict(array=len(arrays) - 1)
+        if isinstance(value, Activation | Loss):
+            return value.function if value.name == "custom" else value.name
+        if isinstance(value, MuP):
+            return value._described()
+        if isinstance(value, Phase):
+            return dict(tasks=value.tasks, weights=value.weights, limits=value.limits)
+        if dataclasses.is_dataclass(value):
+            return dict(kind=type(value).__name__) | fields_of(value)
+        return f"<{getattr(value, '__qualname__', type(value).__name__)}>"
+
+    return Encoded(json.dumps(tree, default=as_data, skipkeys=True), tuple(arrays))
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def as_lists(array: Array | np.ndarray) -> Any:
+    """Convert through the shortest decimal form, so that a float32 0.3 reads as 0.3."""
+    values = np.asarray(array)
+    return (values.astype(str).astype(float) if values.dtype.kind == "f" else values).tolist()
+
+
+class Private(NamedTuple):
     """Inputs or targets, which a file holds only if it is asked to.
 
     Attributes:
@@ -39,7 +76,11 @@ class Private(eqx.Module):
 
     values: Array | np.ndarray
     places: Int[np.ndarray, "row 3"] | None
-    shape: tuple[int, ...] = eqx.field(static=True)
+    shape: tuple[int, ...]
+
+
+def is_private(data: object) -> bool:
+    return isinstance(data, dict) and data.keys() == set(Private._fields)
 
 
 class NotStorableError(Exception):
@@ -47,47 +88,9 @@ class NotStorableError(Exception):
 
 
 def without_data(checkpoint: Encoded) -> Encoded:
-    arrays = list(checkpoint.arrays)
-
-    def withhold(node: dict[str, Any]) -> dict[str, Any]:
-        kind, fields = node.get("kind"), node.get("fields", {})
-        unmarked = any("array" in (fields.get(name) or ()) for name in _DATA.get(kind, ()))
-        unmarked &= "history" not in fields  # beside which `carried` is a basis
-        if unmarked or (kind == "Private" and fields["places"] is None):
+    def withheld(part: Any) -> Any:
+        if is_private(part) and part["places"] is None:
             raise NotStorableError("your examples: pass `data=True` to save them too")
-        if kind == "Private":
-            arrays[fields["values"]["array"]] = np.zeros(0, np.float32)
-        return node
+        return part | dict(values=np.zeros(0, np.float32)) if is_private(part) else part
 
-    json.loads(checkpoint.text, object_hook=withhold)
-    return Encoded(checkpoint.text, tuple(arrays))
-
-
-def encoded(checkpoint: PyTree) -> Encoded:
-    arrays: list[Array | np.ndarray] = []
-
-    def walk(value: object) -> object:
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            return dict(key=walk(jax.random.key_data(value)), impl=str(jax.random.key_impl(value)))
-        if isinstance(value, jax.Array | np.ndarray):
-            arrays.append(value)
-            return dict(array=len(arrays) - 1)
-        if isinstance(value, Sealed):
-            return dict(sealed=walk(value.opened()))
-        if isinstance(value, Activation) and value.name != "custom":
-            return value.name
-        if type(value).__module__.startswith("dmft.") and dataclasses.is_dataclass(value):
-            fields = {f.name: walk(getattr(value, f.name)) for f in dataclasses.fields(value)}
-            return dict(kind=type(value).__name__.lstrip("_"), fields=fields)
-        if isinstance(value, dict):
-            return dict(items=[[name, walk(part)] for name, part in value.items()])
-        if isinstance(value, tuple | list):
-            return [walk(part) for part in value]
-        if value is None or isinstance(value, str | int | float):
-            return value
-        name = getattr(value, "__name__", type(value).__name__)
-        raise NotStorableError(f"your own `{name}`: a file holds no code")
-
-    if isinstance(checkpoint, Encoded):
-        return checkpoint
-    return Encoded(json.dumps(walk(checkpoint.for_file())), tuple(arrays))
+    return encoded(jax.tree.map(withheld, checkpoint.opened(), is_leaf=is_private))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..problem._arrays import Numbers, library_for
+from .._arrays import Numbers, library_for
 from ._ranges import Range
 
 

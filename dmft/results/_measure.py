@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..problem._arrays import frozen
+from .._arrays import frozen
 from ..problem._problem import SPLITS, Problem
 from ..problem._status import Code, Status
 from ..training._course import Course
 from ..training._model import Run
 from ..training._probe import recorded_rows, recorded_sizes
 from ..training._record import Record
+from ._encoding import Encoded
 from ._scores import Scores, named, split_rows
-from ._settings import Description
 from ._solution import Solution
 
 # What `measure` reads of a problem, beyond what scoring does.
@@ -27,7 +27,6 @@ def measure(
     run: Run,
     scores: Scores,
     problem: Problem,
-    base_width: int,
     record: Record,
     course: Course,
     keys: PRNGKeyArray,
@@ -48,9 +47,8 @@ def measure(
     }
     if seen.kernels is not None:
         kernels = seen.kernels
-        ntk = kernels.ntk if kernels.ntk is None else kernels.ntk * base_width
         replicas |= _present(
-            feature_kernel=kernels.feature, gradient_kernel=kernels.gradient, ntk=ntk
+            feature_kernel=kernels.feature, gradient_kernel=kernels.gradient, ntk=kernels.ntk
         )
     if seen.plasticity is not None:
         replicas |= seen.plasticity._asdict()
@@ -78,8 +76,8 @@ def measure(
         _replicas=replicas,
         _left_out=left_out,
         _checkpoint=None,
-        _context={} if record.current_task else _context(problem, base_width, record, keys),
-        _description=Description("{}"),
+        _context={} if record.current_task else _context(problem, record, keys),
+        _description=Encoded("{}"),
         task_names=task_names,
         phase_ends=(),
         task_sizes=sizes[0],
@@ -93,9 +91,7 @@ def _present(**arrays: Array | None) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-def _context(
-    problem: Problem, base_width: int, record: Record, keys: PRNGKeyArray
-) -> dict[str, Array]:
+def _context(problem: Problem, record: Record, keys: PRNGKeyArray) -> dict[str, Array]:
     def weights_in(own: Problem) -> Float[Array, "phase example"]:
         members = jnp.arange(own.num_phases)[:, None], own.members
         blank = jnp.zeros((own.num_phases, own.trained))
@@ -107,7 +103,7 @@ def _context(
     rows, counts = recorded_rows(problem, record).inspected, recorded_sizes(problem, record)[0]
     if record.probe is not None:  # each example stands for its share of those that are left out
         weights = weights[:, rows] * np.repeat(np.divide(problem.sizes[0], counts), counts)
-    scales = problem.at_heads(jnp.ones(problem.num_outputs)) * base_width**-0.5
+    scales = problem.at_heads(jnp.ones(problem.num_outputs))
     return dict(
         targets=problem.y[rows],
         heads=problem.heads[rows],

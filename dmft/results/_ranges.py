@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..problem._arrays import library_for
+from .._arrays import library_for
 
 Range = tuple[Array | float, Array | float]
 Scores = dict[str, np.ndarray]

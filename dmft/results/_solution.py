@@ -1,53 +1,21 @@
 """What a solve returns."""
 
 import dataclasses
-import functools
-import json
-import operator
 import os
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float
 
-from ..problem._arrays import flag, on_host, root
-from ..problem._status import Status
+from .._arrays import flag, root
 from . import _files, _storage, _summary
-from ._encoding import NotStorableError, encoded, without_data
-from ._estimate import Estimate, jackknife, leave_one_out
+from ._encoding import Encoded, NotStorableError, as_lists, encoded, without_data
+from ._estimate import Estimate, jackknife
 from ._ranges import Range, range_of
-from ._settings import Description
-
-
-class TwoTime(eqx.Module):
-    """Kernels and responses between any two steps, from `Record(two_time=True)`.
-
-    Time runs over every step from 0 to the end. The responses have one entry for each pair of
-    adjacent layers: A^l = E[∂φ^l/∂r^l] and B^l = E[∂g^{l+1}/∂u^{l+1}], the source's indices last.
-    """
-
-    feature_kernel: Float[Array, "layer time example time example"]
-    gradient_kernel: Float[Array, "layer time example output time example output"]
-    forward_response: Float[Array, "layer-1 time example time example output"]
-    backward_response: Float[Array, "layer-1 time example output time example"]
-
-
-class Earlier(eqx.Module):
-    """The phases before `start=`. The columns are a Solution's tasks, and then any others.
-
-    Attributes:
-        scores: by name, as each phase began. They are NaN where they were not recorded.
-        left_out: the same, without each replica.
-    """
-
-    task_weights: Float[Array, "phase known"]
-    scores: dict[str, Float[Array, "phase known"]]
-    left_out: dict[str, Float[Array, "replica phase known"]]
+from ._recorded import Recorded
 
 
 def _value(name: str, doc: str, *, ends: bool = False) -> Any:
@@ -61,7 +29,7 @@ def _error(name: str, *, ends: bool = False) -> Any:
     )
 
 
-class Solution(eqx.Module):
+class Solution(Recorded):
     """The recorded course of training. Whatever was not given or not recorded is None.
 
     Examples run through all tasks in order. Matrices have a row for the end of each phase.
@@ -85,25 +53,6 @@ class Solution(eqx.Module):
         notes: the warnings that the solve gave.
         stats: the solver's statistics, for each replica.
     """
-
-    steps: Int[Array, " time"]
-    times: Float[Array, " time"]
-    task_weights: Float[Array, "phase task"]
-    status: Status
-    stats: dict[str, Array]
-    _values: dict[str, Any]
-    _replicas: dict[str, Any]
-    _left_out: dict[str, Any]  # only for what is not a mean over replicas
-    _context: dict[str, Array]  # what diagnostics need to know of the problem
-    _description: Description
-    _checkpoint: PyTree  # a Checkpoint; or after `load`, its Encoded form
-    phase_ends: tuple[int, ...] = eqx.field(static=True)
-    task_sizes: tuple[int, ...] = eqx.field(static=True)
-    task_names: tuple[str, ...] = eqx.field(static=True)
-    num_replicas: int = eqx.field(static=True)
-    notes: tuple[str, ...] = eqx.field(static=True)
-    _exact: bool = eqx.field(static=True)
-    _earlier: Earlier | None = None
 
     outputs = _value("outputs", "[time, example, output] on the training examples.")
     loss = _value("loss", "[time, task]: the unweighted mean training loss.")
@@ -171,11 +120,6 @@ class Solution(eqx.Module):
         few = len(np.unique(values)) <= max(2, len(self.targets) // 2)
         return bool(few and (values % 1 == 0).all())
 
-    @property
-    def _follows_task(self) -> bool:
-        """Whether it was recorded with `current_task=True`."""
-        return not self._context
-
     def _need_every_task(self, what: str) -> None:
         if self._follows_task:
             raise ValueError(f"{what} needs every task's record: solve without `current_task=True`")
@@ -183,7 +127,7 @@ class Solution(eqx.Module):
     @property
     def settings(self) -> dict[str, Any]:
         """The network, tasks, training, solver, record and key, as plain data."""
-        return self._description.plain()
+        return self._description.opened(as_lists)
 
     def __repr__(self) -> str:
         return _summary.as_text(self)
@@ -211,7 +155,8 @@ class Solution(eqx.Module):
             dataset = dataset.drop_vars("targets").assign(has_classes=np.int32(self._has_classes))
         if self._checkpoint is not None:
             try:
-                stored = encoded(self._checkpoint)
+                own = self._checkpoint
+                stored = own if isinstance(own, Encoded) else encoded(own.for_file())
                 dataset = _storage.with_checkpoint(
                     dataset, stored if data else without_data(stored)
                 )
@@ -227,7 +172,7 @@ class Solution(eqx.Module):
         """Read a file that `save` wrote, in this release or an earlier one."""
         dataset = _files.read(path)
         try:
-            return cls(**_storage.fields_of(dataset, TwoTime, Earlier))
+            return cls(**_storage.solution_fields(dataset))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{path} is a saved Solution with a part missing or moved: {error}. Load the file "
@@ -287,61 +232,6 @@ class Solution(eqx.Module):
         left_out = jnp.asarray([quantity(*group) for group in zip(*families, strict=True)], float)
         bias = (count - 1) * jnp.mean(left_out - value, axis=0) if with_bias else 0
         return Estimate(value, root(jackknife(left_out) ** 2 + bias**2), count)
-
-    @property
-    def _loss_name(self) -> str | None:
-        """The name of the loss that was trained on, or None for a custom one."""
-        name = json.loads(self._description.text)["training"]["loss"]
-        return name if name in ("squared", "cross_entropy") else None
-
-    @property
-    def _replica_axis(self) -> int:
-        return self.steps.ndim - 1  # past any axes that vmap added
-
-    def _with(self, values: dict[str, Any]) -> "Solution":
-        return dataclasses.replace(self, _values=values, _replicas={}, _left_out={}, num_replicas=1)
-
-    def _without_each(self, name: str) -> Any:
-        if name in self._left_out:
-            return self._left_out[name]
-        return jax.tree.map(lambda x: leave_one_out(x, self._replica_axis), self._replicas[name])
-
-    def _jackknifed(self, count: int) -> list["Solution"]:
-        if self._exact:
-            return [self] * count
-        axis, shared = self._replica_axis, ("preactivations", "gradients")
-        stacks = {name: self._without_each(name) for name in self._values}
-        members = []
-        for number in range(count):
-            taken = operator.methodcaller("take", number, axis)
-            values = jax.tree.map(functools.partial(on_host, taken), stacks)
-            kept = {
-                name: jnp.delete(self._replicas[name], number, axis)
-                for name in shared
-                if name in self._replicas
-            }
-            members.append(dataclasses.replace(self._with(values), _replicas=kept))
-        return members
-
-    def _stderr(self, name: str) -> Array | None:
-        if name not in self._values:
-            return None
-        if self._exact:
-            return jnp.zeros_like(self._values[name])
-        if self.num_replicas == 1:
-            return None
-        return jackknife(self._without_each(name), self._replica_axis)
-
-    def _at(self, values: Array | None, ends: bool) -> Array | None:
-        if values is None or not ends:
-            return values
-        rows = np.array(self.phase_ends)
-        # float64 from a file stays in NumPy, where JAX would round it.
-        return (
-            values[..., rows, :]
-            if isinstance(values, np.ndarray)
-            else on_host(lambda x: x[..., rows, :], values)
-        )
 
     def _samples(self, name: str) -> Array | None:
         if name not in self._replicas:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..problem._status import Status
-from ._encoding import Encoded
+from ._encoding import Encoded, as_lists
 from ._files import FORMAT_VERSION
-from ._settings import Description
+from ._migration import migrated
+from ._recorded import Earlier, Recorded, TwoTime
 
 if TYPE_CHECKING:
     import xarray
@@ -80,7 +81,7 @@ def _flat(values: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def to_dataset(solution: Any) -> "xarray.Dataset":
+def to_dataset(solution: Recorded) -> "xarray.Dataset":
     import xarray
 
     if solution.steps.ndim > 1:
@@ -124,7 +125,7 @@ def to_dataset(solution: Any) -> "xarray.Dataset":
         attrs=dict(
             format="dmft.Solution",
             format_version=FORMAT_VERSION,
-            settings=json.dumps(solution.settings),
+            settings=json.dumps(solution._description.opened(as_lists)),
             versions=json.dumps({name: package_version(name) for name in packages}),
             notes=json.dumps(solution.notes),
             status=solution.status.name,
@@ -159,7 +160,8 @@ def _checkpoint_in(dataset: "xarray.Dataset") -> Encoded | None:
         arrays.append(dataset[name].transpose(*(f"{name}_{n}" for n in range(len(shape)))).values)
         if list(arrays[-1].shape) != shape:
             raise ValueError(f"{name} has shape {arrays[-1].shape}, not {tuple(shape)}")
-    return Encoded(dataset.attrs["checkpoint"], tuple(arrays))
+    found = Encoded(dataset.attrs["checkpoint"], tuple(arrays))
+    return found if dataset.attrs["format_version"] > 3 else migrated(found)
 
 
 def package_version(package: str) -> str:
@@ -169,8 +171,7 @@ def package_version(package: str) -> str:
         return "unknown"
 
 
-def fields_of(dataset: "xarray.Dataset", two_time: Any, earlier: Any) -> dict[str, Any]:
-    """A Solution's fields. `two_time` and `earlier` are the classes of those two."""
+def solution_fields(dataset: "xarray.Dataset") -> dict[str, Any]:
 
     def array(name: str) -> Any:
         axes = _axes(name, dataset[name].ndim)
@@ -184,17 +185,18 @@ def fields_of(dataset: "xarray.Dataset", two_time: Any, earlier: Any) -> dict[st
     for name in _OTHERS.keys() - {"task_name"}:
         array(name)
     _check_whole(dataset)
-    groups, current = {}, _cuts(json.loads(dataset.attrs["settings"]))[1]
+    groups: dict[str, Any] = {}
+    current = _cuts(json.loads(dataset.attrs["settings"]))[1]
     for group, prefix in _GROUPS.items():
         values = {name: array(prefix + name) for name in _AXES if prefix + name in dataset}
         kernels = {name[9:]: values.pop(name) for name in [*values] if name.startswith("two_time_")}
-        groups[group] = values | ({"two_time": two_time(**kernels)} if kernels else {})
+        groups[group] = values | ({"two_time": TwoTime(**kernels)} if kernels else {})
     if "earlier_task_weights" in dataset:
         scores = (
             {name: array(prefix + name) for name in _AXES if prefix + name in dataset}
             for prefix in ("earlier_", "earlier_left_out_")
         )
-        groups["_earlier"] = earlier(array("earlier_task_weights"), *scores)
+        groups["_earlier"] = Earlier(array("earlier_task_weights"), *scores)
     absent = "has_classes" if "targets" in dataset else "targets"
     context = [] if current else [name for name in _CONTEXT if name != absent]
     return dict(
@@ -207,7 +209,7 @@ def fields_of(dataset: "xarray.Dataset", two_time: Any, earlier: Any) -> dict[st
         ),
         stats={name[6:]: array(name) for name in map(str, dataset) if name.startswith("stats_")},
         _context={name: array(name) for name in context},
-        _description=Description(dataset.attrs["settings"]),
+        _description=Encoded(dataset.attrs["settings"]),
         _checkpoint=_checkpoint_in(dataset),
         phase_ends=tuple(dataset["phase_ends"].values.tolist()),
         task_sizes=tuple(dataset["task_sizes"].values.tolist()),

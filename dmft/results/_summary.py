@@ -2,15 +2,13 @@
 
 import html
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
-from ..problem._arrays import is_eager
-
-if TYPE_CHECKING:
-    from ._solution import Solution
+from .._arrays import is_eager
+from ._recorded import Recorded
 
 _COLUMNS = dict(loss="training loss", test_loss="test loss", test_accuracy="test accuracy")
 _MOST_ROWS = 12
@@ -38,18 +36,19 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
 
 
-def _parts(solution: "Solution") -> tuple[list[str], Any]:
+def _parts(solution: Recorded) -> tuple[list[str], Any]:
     """Some sentences; and a table of the last scores, unless there is no single set of them."""
     import pandas
 
     sizes = {"task": len(solution.task_names), "phase": len(solution.phase_ends)}
     sizes |= {} if solution._exact else {"replica": solution.num_replicas}
     heading = "Solution of " + ", ".join(_counted(count, noun) for noun, count in sizes.items())
-    arrays = solution.steps, solution.loss, solution.status.code
+    loss = solution._values["loss"]
+    arrays = solution.steps, loss, solution.status.code
     if not all(isinstance(x, jax.Array | np.ndarray) for x in arrays) or not is_eager(arrays):
         return [f"{heading}, whose values are not known yet."], None
-    if solution.loss.ndim != 2:
-        return [f"{heading}, in a batch of shape {solution.loss.shape[:-2]}."], None
+    if loss.ndim != 2:
+        return [f"{heading}, in a batch of shape {loss.shape[:-2]}."], None
     if not solution.status:
         return [f"{heading}. It failed. {solution.status.message}"], None
     columns = {}
@@ -63,13 +62,13 @@ def _parts(solution: "Solution") -> tuple[list[str], Any]:
     return [f"{heading}.", *solution.notes, f"{ending}:"], pandas.DataFrame(columns, names)
 
 
-def as_text(solution: "Solution") -> str:
+def as_text(solution: Recorded) -> str:
     lines, table = _parts(solution)
     rows = [] if table is None else [table.to_string(max_rows=_MOST_ROWS)]
     return "\n".join([*map(printable, lines), *rows])
 
 
-def as_html(solution: "Solution") -> str:
+def as_html(solution: Recorded) -> str:
     lines, table = _parts(solution)
     rows = "" if table is None else table.to_html(max_rows=_MOST_ROWS, border=0)
     # These classes keep a notebook from reading a name's dollar signs as mathematics.

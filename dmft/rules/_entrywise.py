@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 
-from ..problem._arrays import root
+from .._arrays import root
 
 _ENTRYWISE = frozenset(
     "abs add add_any and atan2 cbrt ceil clamp conj convert_element_type copy div eq erf exp "  # noqa: SIM905

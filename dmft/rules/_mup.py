@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
-from ..problem._arrays import Scalar, divide
+from .._arrays import Arrays, Scalar
 from ..problem._closures import transformations, with_open_closures
 from ..problem._protocol import StepInfo
-from ..problem._units import Arrays, UnitCoordinates
 from ._base import UpdateRule
 from ._entrywise import Interpreter, Value, reads
 from ._optax import naming_the_optimizer, optax_init, optax_update
@@ -67,27 +66,27 @@ class MuPInUnits(UpdateRule):
     """`initial` is θ₀ / (γ s), or None if the optimiser does not read its parameters."""
 
     mup: MuP
-    units: UnitCoordinates
     initial: Arrays | None
+    measures: tuple[tuple[str, float], ...] = eqx.field(static=True)
     is_limit: bool = eqx.field(static=True)
 
     @staticmethod
     def of(
-        mup: MuP, units: UnitCoordinates, initial: Callable[[], PyTree], is_limit: bool
+        mup: MuP,
+        measures: tuple[tuple[str, float], ...],
+        initial: Callable[[], Arrays],
+        is_limit: bool,
     ) -> "MuPInUnits":
         def first_update(weights: Arrays) -> PyTree:
             zeros = optax.tree.zeros_like(weights)
             return mup._update(zeros, mup.init(weights), weights, jnp.zeros(()))
 
         with naming_the_optimizer(_GIVEN):
-            needed = reads(first_update, jax.eval_shape(lambda: units.to_unit(initial())))
-        inverse = divide(jnp.ones(()), units.network.richness)
-        start = optax.tree.scale(inverse, units.to_unit(initial())) if needed else None
-        return MuPInUnits(mup, units, start, is_limit)
+            needed = reads(first_update, jax.eval_shape(initial))
+        return MuPInUnits(mup, initial() if needed else None, measures, is_limit)
 
-    def _weights(self, parameters: PyTree) -> Arrays:
-        moved = self.units.to_unit(parameters)
-        return moved if self.initial is None else optax.tree.add(self.initial, moved)
+    def _weights(self, parameters: Arrays) -> Arrays:
+        return parameters if self.initial is None else optax.tree.add(self.initial, parameters)
 
     def init(self, parameters: PyTree) -> optax.OptState:
         return self.mup.init(self._weights(parameters))
@@ -101,16 +100,9 @@ class MuPInUnits(UpdateRule):
         def remembered(array: jax.Array) -> Value:
             return Value(array, frozenset() if array.ndim and eqx.is_inexact_array(array) else None)
 
-        weights = self._weights(parameters)
-        run = Interpreter({name: self.units.measure(name) for name in weights}, self._on_mixing)
-        update, state = run(
-            self.mup._update,
-            owned(self.units.to_unit(gradient)),
-            jax.tree.map(remembered, state),
-            owned(weights),
-            Value(info.loss),
-        )
-        return self.units.from_unit(update), state
+        run = Interpreter(dict(self.measures), self._on_mixing)
+        given = owned(gradient), jax.tree.map(remembered, state), owned(self._weights(parameters))
+        return run(self.mup._update, *given, Value(info.loss))
 
     def _on_mixing(self, primitive: str) -> None:
         if self.is_limit:

@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
-from ..problem._arrays import Scalar, divide
+from .._arrays import Arrays, Scalar, divide
 from ..problem._closures import transformations, with_closed_closures, with_open_closures
 from ..problem._protocol import StepInfo
 from ._base import UpdateRule
@@ -56,35 +57,46 @@ def optax_update(
 
 
 class RawOptax(UpdateRule):
-    """Show the optimiser θ = θ₀ + γ u, the gradient γ² N ∇loss, and the value γ² N loss."""
+    """Show the optimiser θ, the gradient γ² N ∇loss, and the value γ² N loss.
+
+    `initial` is θ₀ / γ in unit coordinates. A unit of û is γ √(N × measure) of θ.
+    """
 
     optimizer: optax.GradientTransformation
-    initial: PyTree
+    initial: Arrays
     richness: Scalar
+    measures: tuple[tuple[str, float], ...] = eqx.field(static=True)
+    width: float = eqx.field(static=True)
 
-    def _weights(self, parameters: PyTree) -> PyTree:
-        return optax.tree.add_scale(self.initial, self.richness, parameters)
+    def _raw(self, unit: Arrays) -> Arrays:
+        return {n: self.richness * (self.width * m) ** 0.5 * unit[n] for n, m in self.measures}
 
-    def init(self, parameters: PyTree) -> optax.OptState:
+    def _unit(self, raw: Arrays) -> Arrays:
+        return {
+            n: divide(raw[n], self.richness * (self.width * m) ** 0.5) for n, m in self.measures
+        }
+
+    def init(self, parameters: Arrays) -> optax.OptState:
         with naming_the_optimizer(_GIVEN):
-            return optax_init(self.optimizer, self._weights(parameters))
+            return optax_init(self.optimizer, self._raw(optax.tree.add(self.initial, parameters)))
 
     def update(
-        self, state: optax.OptState, gradient: PyTree, parameters: PyTree, info: StepInfo
-    ) -> tuple[PyTree, optax.OptState]:
-        inverse, objective = divide(jnp.ones(()), self.richness), info._objective
-        assert objective is not None
+        self, state: optax.OptState, gradient: Arrays, parameters: Arrays, info: StepInfo
+    ) -> tuple[Arrays, optax.OptState]:
+        def value(weights: Arrays) -> Scalar:
+            moved, network = optax.tree.sub(self._unit(weights), self.initial), info.network
+            loss = network.batch.weights @ network.batch.losses(network.outputs(moved))
+            if info._anchor is not None:
+                pulled = optax.tree.sub(moved, info._anchor)
+                loss += info.hyperparameters.pull * network.inner(pulled, pulled) / 2
+            return self.richness**2 * self.width * loss
 
-        def value(weights: PyTree) -> Scalar:
-            moved = optax.tree.scale(inverse, optax.tree.sub(weights, self.initial))
-            return self.richness**2 * objective(moved)
-
-        raw, weights = optax.tree.scale(self.richness, gradient), self._weights(parameters)
+        raw, weights = self._raw(gradient), self._raw(optax.tree.add(self.initial, parameters))
         with naming_the_optimizer(_GIVEN):
             updates, state = optax_update(
                 self.optimizer, raw, state, weights, value=value(weights), grad=raw, value_fn=value
             )
-        return optax.tree.scale(inverse, updates), state
+        return self._unit(updates), state
 
 
 @contextlib.contextmanager

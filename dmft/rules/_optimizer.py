@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,24 +10,17 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
+from .._arrays import Arrays, Outputs, Scalar, divide
+from ..estimators._estimator import Estimator
 from ..methods._base import Method
-from ..methods._early_stopping import EarlyStopping, EarlyStoppingState
-from ..methods._evaluator import Evaluator, Passes
-from ..methods._layer_rates import LayerRates
-from ..methods._pull import Pull
-from ..methods._weight_decay import WeightDecay
-from ..problem._arrays import Scalar, divide
+from ..methods._terms import EarlyStopping, EarlyStoppingState, LayerRates, Pull, WeightDecay
 from ..problem._batch import Batch
-from ..problem._losses import Outputs
 from ..problem._problem import Problem
 from ..problem._protocol import Hyperparameters, StepInfo
 from ..problem._training import SteppedFlow
-from ..problem._units import UnitCoordinates
-from ._base import UpdateRule
-from ._descent import AdamsBashforth, Descent
+from ._base import AdamsBashforth, Descent, UpdateRule
 from ._mup import MuP, MuPInUnits
 from ._optax import RawOptax
-from ._units import MethodInUnits, RuleInUnits
 
 Signal = Callable[[Batch, Outputs], Outputs]
 
@@ -47,34 +41,18 @@ class Optimizer(eqx.Module):
 
     rule: UpdateRule = Descent()
     methods: tuple[Method, ...] = ()
+    problem: Any = None  # where it has chosen methods, which size their states by it
 
     def init(self, parameters: PyTree) -> OptState:
-        return OptState(self.rule.init(parameters), tuple(m.init(parameters) for m in self.methods))
-
-    @property
-    def chosen(self) -> list[MethodInUnits]:
-        """The methods from `GradientDescent(method=)`."""
-        return [method for method in self.methods if isinstance(method, MethodInUnits)]
+        states = (method._start(parameters, self.problem) for method in self.methods)
+        return OptState(self.rule.init(parameters), tuple(states))
 
     @property
     def needs_richness(self) -> bool:
-        """Whether the rule reads θ / γ."""
-        return isinstance(self.rule, MuPInUnits) and self.rule.initial is not None
-
-    def with_network(
-        self,
-        info: StepInfo,
-        batch: Batch,
-        passes_on: Callable[[Batch], Passes],
-        parameters: PyTree,
-        *,
-        divisible: bool = False,
-    ) -> StepInfo:
-        """Return `info`, with the network for methods to run."""
-        if not self.chosen:
-            return info
-        network = Evaluator(batch, passes_on, parameters, self.chosen[0].units, divisible)
-        return dataclasses.replace(info, network=network)
+        """Whether a rule or a term reads θ / γ."""
+        parts = self.rule, *(method for method in self.methods if isinstance(method, WeightDecay))
+        reading = MuPInUnits, RawOptax, WeightDecay
+        return any(isinstance(part, reading) and part.initial is not None for part in parts)
 
     def signal(
         self, state: OptState, batch: Batch, outputs: Outputs, info: StepInfo, of_loss: Signal
@@ -82,7 +60,11 @@ class Optimizer(eqx.Module):
         """Return the error signal, which is `of_loss` plus the methods' terms, and the loss."""
         pairs = list(zip(self.methods, state.methods, strict=True))
         for method, own in pairs:
-            batch = method.batch(own, batch, info)
+            indices, batch = batch.indices, method.batch(own, batch, info)
+            if batch.indices is not indices:
+                raise ValueError(
+                    "A method's `batch` hook cannot change the examples: give some weight 0 instead"
+                )
 
         def of_methods(batch: Batch, outputs: Outputs) -> Outputs:
             def total(outputs: Outputs) -> Scalar:
@@ -103,28 +85,18 @@ class Optimizer(eqx.Module):
         gradient: PyTree,
         loss: Scalar,
         info: StepInfo,
-        objective: Callable[[PyTree], Scalar] | None = None,
     ) -> tuple[PyTree, OptState]:
-        """Return the parameters and the state after one step.
-
-        `objective` is the function that `gradient` is the gradient of, where there is one.
-        """
+        """Return the parameters and the state after one step."""
         pairs = list(zip(self.methods, state.methods, strict=True))
-
-        pulls = [(m, m._anchor(own, parameters, info)) for m, own in pairs if isinstance(m, Pull)]
-
-        def penalized(parameters: PyTree) -> Scalar:
-            assert objective is not None
-            return objective(parameters) + sum(m._penalty(a, parameters, info) for m, a in pulls)
-
-        info = dataclasses.replace(info, loss=loss, _objective=objective and penalized)
+        anchors = [m._anchor(own, parameters, info) for m, own in pairs if isinstance(m, Pull)]
+        info = dataclasses.replace(info, loss=loss, _anchor=anchors[0] if anchors else None)
         total = gradient
         for method, own in pairs:
             total = method.gradient(own, total, parameters, info)
-        if any(method._overrides("loss") for method in self.chosen):
+        if any(method._overrides("loss") for method in self.methods):
             # `update` hooks get the task's own gradient. The compiler drops it if none reads it.
             batch = info.network.batch
-            gradient = info.network._own_gradient(lambda f, _: batch.weights @ batch.losses(f))
+            gradient = info.network.gradient(lambda f, _: batch.weights @ batch.losses(f))
         before = state.rule
         if info.hyperparameters.reset is not None:
             afresh = (info.step == 0) & (info.hyperparameters.reset > 0)
@@ -137,7 +109,7 @@ class Optimizer(eqx.Module):
             if isinstance(own, EarlyStoppingState):  # it comes last, and idles the others
                 rule_state = optax.tree.where(own.stopped, before, rule_state)
                 states = [
-                    optax.tree.where(own.stopped, old, new) if isinstance(m, MethodInUnits) else new
+                    optax.tree.where(own.stopped, old, new) if is_chosen(m) else new
                     for (m, old), new in zip(pairs, states, strict=False)
                 ]
             states.append(own)
@@ -169,49 +141,52 @@ class Optimizer(eqx.Module):
         return Optimizer(rule, tuple(methods)), OptState(rule.init(zeros), tuple(states))
 
 
+def is_chosen(method: Method) -> bool:
+    """Whether it comes from `GradientDescent(method=)`."""
+    return not isinstance(method, LayerRates | WeightDecay | Pull | EarlyStopping)
+
+
 def optimizer_of(
     problem: Problem,
-    units: UnitCoordinates | None = None,
+    estimators: dict[str, Estimator] | None = None,
     *,
     hyperparameters: Hyperparameters | None = None,
-    initial: Callable[[], PyTree] | None = None,
     is_limit: bool = True,
     holds_initial: bool = False,
 ) -> Optimizer:
     """Assemble what the problem's training asks for.
 
     Args:
-        units: needed for an optimiser, a user's rule or methods.
+        estimators: needed for what acts on the weights themselves.
         hyperparameters: in place of the problem's own.
-        initial: gives the initial weights, for what acts on the weights themselves.
         is_limit: False for a real network.
         holds_initial: whether the model keeps its initial weights whole, and adds what it learns.
     """
     given = problem.hyperparameters if hyperparameters is None else hyperparameters
-    richness, chosen = problem.network.richness, problem.optimizer
+    held, chosen = estimators or {}, problem.optimizer
+    measures = tuple((name, estimator.measure) for name, estimator in held.items())
+
+    def initial() -> Arrays:
+        """Return θ₀ / γ, in unit coordinates."""
+        inverse = divide(jnp.ones(()), problem.network.richness)
+        return {name: inverse * estimator.entries() for name, estimator in held.items()}
+
     rule: UpdateRule = Descent(given.momentum is not None)
     if isinstance(problem.training, SteppedFlow):
         rule = AdamsBashforth()
+    elif isinstance(chosen, MuP):
+        rule = MuPInUnits.of(chosen, measures, initial, is_limit)
+    elif isinstance(chosen, UpdateRule):
+        rule = chosen
     elif chosen is not None:
-        assert units is not None and initial is not None
-        if isinstance(chosen, MuP):
-            rule = MuPInUnits.of(chosen, units, initial, is_limit)
-        elif isinstance(chosen, UpdateRule):
-            rule = RuleInUnits(chosen, units)
-        else:
-            rule = RawOptax(chosen, initial(), richness)
-    methods: list[Method] = []
-    if given.layer_rates is not None:
-        methods.append(LayerRates())
-    for method in problem.methods:
-        assert units is not None
-        methods.append(MethodInUnits(method, units, problem))
+        widening = 1 / held[problem.layout.sites[-1].name].measure
+        rule = RawOptax(chosen, initial(), problem.network.richness, measures, widening)
+    methods = [LayerRates(problem.layout)] * (given.layer_rates is not None) + [*problem.methods]
     # As in a script, these two belong to the optimiser's step: no method sees them in its gradient.
     if given.weight_decay is not None:
-        start = initial() if holds_initial and initial is not None else None
-        methods.append(WeightDecay(optax.tree.scale(divide(jnp.ones(()), richness), start)))
+        methods.append(WeightDecay(initial() if holds_initial else None))
     if given.pull is not None:
         methods.append(Pull())
     if given.stop_loss is not None:
         methods.append(EarlyStopping(problem.num_phases))
-    return Optimizer(rule, tuple(methods))
+    return Optimizer(rule, tuple(methods), problem if problem.methods else None)

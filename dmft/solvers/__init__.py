@@ -1,1 +1,1 @@
-"""`solve`, the check of what each solver supports, and a folder for each solver."""
+"""`solve`, the solvers, and how their replicas are run, joined and differentiated."""

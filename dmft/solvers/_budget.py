@@ -5,16 +5,22 @@ import math
 import os
 import pathlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._arrays import on_cpu
+from ..networks._layout import Layout
 from ..problem._problem import Problem
 from ..problem._training import GradientFlow
 from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
-from ._sharding import devices_on, on_cpu
-from .limit._inputs import carried_examples
+from ._sharding import devices_on
+from .population._neurons import carried_examples
+from .population._population import REMEMBERED, examples_at_once
+from .population._weights import shapes_of
 
 _BUSY = 2e9  # bytes: moving so many takes an accelerator far longer than launching a step does
 _CACHE = 5e5  # bytes
@@ -28,7 +34,7 @@ def float_bytes() -> int:
 def inspected_fields(problem: Problem, record: Record) -> int:
     """Count the arrays over neurons that recording kernels or samples needs."""
     examples = sum(recorded_sizes(problem, record)[0]) * record._inspects
-    return problem.network.depth * examples * (2 + problem.num_outputs)
+    return len(problem.layout.layers) * examples * (2 + problem.num_outputs)
 
 
 def state_copies(problem: Problem) -> int:
@@ -49,12 +55,12 @@ def integrator_copies(training: GradientFlow, stretches: int) -> float:
 def population_bytes(
     problem: Problem, record: Record, samples: int, replicas: int, rank: int
 ) -> float:
-    depth, inputs = problem.network.depth, problem.x.shape[1]
+    hidden, inputs = len(problem.layout.hidden), problem.x.shape[1]
     batch = max(problem.batch_size, min(len(problem.x), 256))
     carried = carried_examples(problem) or inputs
-    rows = 2 * inputs + 3 * carried + 5 * depth * batch + 4 * (depth - 1) * rank
+    rows = 2 * inputs + 3 * carried + 5 * (hidden + 1) * batch + 4 * hidden * rank
     rows += inspected_fields(problem, record)
-    state = carried + 2 * (depth - 1) * rank
+    state = carried + 2 * hidden * rank
     rows += state * (state_copies(problem) + 2 * replicas * record.checkpoint)
     return float_bytes() * (samples * rows + 3 * problem.x.size)
 
@@ -64,12 +70,59 @@ def population_cost(problem: Problem, samples: int, rank: int) -> float:
     first = (
         problem.batch_size if carried_examples(problem) and problem.plain else problem.x.shape[1]
     )
-    depth = problem.network.depth
-    return samples * problem.batch_size * (first + 16 * depth + (depth - 1) * (3 * rank + 200))
+    hidden = len(problem.layout.hidden)
+    return samples * problem.batch_size * (first + 16 + hidden * (3 * rank + 216))
+
+
+def population_draw_cost(problem: Problem, samples: int) -> float:
+    rows = min(problem.x.shape[1], 2 * len(problem.x)) + problem.num_outputs + len(problem.x)
+    return 4 * samples * rows * len(problem.layout.layers)
+
+
+class DenseSizes(NamedTuple):
+    """A real network's numbers: in its weights, and for one example in each product's results, in
+    the largest of those, and in the largest array of patches. `work` is one example's."""
+
+    weights: int
+    fields: int
+    widest: int
+    patches: int
+    work: int
+
+
+def dense_sizes(layout: Layout, width: int) -> DenseSizes:
+    shapes = shapes_of(layout, width)
+    sites = [site for site in layout.sites if site.kind in ("input", "hidden")]
+    counts = np.array([(math.prod(site.positions), *shapes[site.name]) for site in sites], object)
+    positions, fans, sizes = counts.T
+    patches = positions * fans * [site.convolution is not None for site in sites]
+    fields, weights = positions * sizes, sum(map(math.prod, shapes.values()))
+    return DenseSizes(
+        weights, sum(fields), max(fields), max(2 * patches[0], *patches), sum(fields * (fans + 16))
+    )
+
+
+def dense_bytes(problem: Problem, record: Record, width: int, replicas: int) -> float:
+    """Estimate the working memory while one of so many real networks trains."""
+    layout, sizes = problem.layout, dense_sizes(problem.layout, width)
+    recording = min(len(problem.x), examples_at_once(layout)) + REMEMBERED * layout.has_batch_means
+    if layout.is_flat:
+        fields = 4 * max(problem.batch_size, recording) * sizes.fields
+        fields += width * inspected_fields(problem, record)
+    else:
+        fields = max(10 * problem.batch_size * sizes.fields, 4 * recording * sizes.widest)
+        fields += record.kernels * sum(recorded_sizes(problem, record)[0]) * sizes.fields
+    copies = 5 + state_copies(problem) + 2 * replicas * record.checkpoint
+    total = copies * sizes.weights + fields + recording * sizes.patches + 2 * problem.x.size
+    return float_bytes() * total
+
+
+def dense_cost(problem: Problem, width: int) -> float:
+    return 4 * problem.batch_size * dense_sizes(problem.layout, width).work
 
 
 def record_bytes(problem: Problem, record: Record, timeline: Timeline, replicas: int) -> float:
-    depth, outputs = problem.network.layers, problem.num_outputs
+    depth, outputs = len(problem.layout.layers), problem.num_outputs
     trained, *held_out = map(sum, recorded_sizes(problem, record))
     values = (
         3 * (trained + sum(held_out)) * outputs + depth * trained * (1 + outputs) * record.samples

@@ -1,6 +1,7 @@
 """Compiled programs, of which a process can hold only so many."""
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import itertools
@@ -8,16 +9,44 @@ import os
 import pathlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
-
-from ..problem._sealed import Sealed
+from jaxtyping import PyTree
 
 Result = TypeVar("Result")
 
 _KEPT = 128  # a program holds up to 20 MB and 500 memory mappings, and most a tenth of that
 _ONCE = threading.Lock()
+
+
+_ARRAY = object()  # stands for one among the static leaves
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sealed:
+    """A tree whose functions are static, as `eqx.partition` would make them.
+
+    It is also flat. A replica passes from one program to the next without being rebuilt, which
+    for a small one would take longer than its training.
+    """
+
+    arrays: tuple[Any, ...]
+    rest: tuple[tuple[Hashable, ...], Any] = dataclasses.field(metadata=dict(static=True))
+
+    @staticmethod
+    def of(tree: PyTree) -> "Sealed":
+        leaves, structure = jax.tree.flatten(tree)
+        moves = [eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves]
+        pairs = list(zip(leaves, moves, strict=True))
+        static = tuple(_ARRAY if is_array else x for x, is_array in pairs)
+        return Sealed(tuple(x for x, is_array in pairs if is_array), (static, structure))
+
+    def opened(self) -> PyTree:
+        (leaves, structure), arrays = self.rest, iter(self.arrays)
+        return jax.tree.unflatten(structure, [next(arrays) if x is _ARRAY else x for x in leaves])
 
 
 class Effort(enum.Enum):

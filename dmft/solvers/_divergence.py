@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
+from .._arrays import Scalar, concrete_or_none, divide, frozen, root
 from ..equations._lazy import initial_diagonal
-from ..problem._arrays import Scalar, concrete_or_none, divide, frozen, root
+from ..networks._mlp import StandardMLP
+from ..networks._network import ScaledNetwork, Stack
 from ..problem._problem import Problem
-from ..problem._standard import StandardMLP
 from ..problem._training import GradientDescent, Training
 from ..results._solution import Solution
 from ..rules._base import UpdateRule
@@ -21,7 +22,9 @@ def advice_on(problem: Problem) -> str:
     if problem.methods:
         remedies = "; or ".join(f"{type(m).__name__}: {m._remedy()}" for m in problem.methods)
         return f"If it is stable without its methods, the cause is {remedies}."
-    own_rate = isinstance(problem.optimizer, UpdateRule) or isinstance(problem.network, StandardMLP)
+    own_rate = isinstance(problem.optimizer, UpdateRule) or not isinstance(
+        problem.network, ScaledNetwork
+    )
     return "Lower the learning rate." * own_rate
 
 
@@ -32,7 +35,11 @@ def stable_rate(problem: Problem) -> Scalar:
     """
     problem = frozen(problem)
     network = problem.network
-    diagonal = initial_diagonal(network, problem.x[: problem.trained])
+    if not isinstance(network, Stack):
+        return jnp.zeros(())
+    base, x = network._base_width, problem.x[: problem.trained]
+    x = x * (x.shape[1] / base) ** 0.5 if isinstance(network, StandardMLP) else x
+    diagonal = base * initial_diagonal(network, x)
     trace = jnp.max(jnp.sum(problem.member_weights * diagonal[problem.members], axis=1))
     reach = divide(network.richness * jnp.max(jnp.abs(problem.y)), root(trace))
     growth = (1 + reach) ** (2 * network.depth / (network.depth + 1))

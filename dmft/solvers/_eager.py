@@ -16,22 +16,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from ..equations._loops import is_batched
-from ..problem._arrays import is_eager
+from .._arrays import is_eager, on_cpu
+from .._loops import is_batched
 from ..problem._assembly import assemble
 from ..problem._problem import Problem
-from ..problem._sealed import Sealed
 from ..problem._status import Status
 from ..training._course import Course, course_of
 from ..training._driver import drive
 from ..training._model import Model, Run
 from ..training._record import Record, Timeline
 from ._budget import usable_cores
-from ._checkpoint import SamplingDesign
-from ._compiled import Effort, program_of
-from ._sharding import on_cpu
+from ._compiled import Effort, Sealed, program_of
 from ._solver import Solver
-from ._stages import Result, corrected, draw
+from ._stages import Result, draw
+from .checkpoints._checkpoint import SamplingDesign
+from .population._control import corrected
 
 # Without optimisation a stage spends about this many multiply-adds' time on each number that it is
 # given. That is worth a quick compile while it is little in itself, or beside the training.

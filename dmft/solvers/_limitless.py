@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..problem._arrays import Scalar, concrete_or_none, divide, root
+from .._arrays import Scalar, concrete_or_none, divide, root
 from ..problem._status import Code, code_if
 from ..results._estimate import leave_one_out
 from ..results._solution import Solution

@@ -6,28 +6,26 @@ from collections.abc import Sequence
 import jax
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import concrete_or_none, is_eager, precision, unreachable
+from .._arrays import concrete_or_none, is_eager, precision, unreachable
+from ..networks._network import Network
 from ..problem._assembly import assemble
 from ..problem._checks import check
-from ..problem._networks import Network
 from ..problem._problem import Problem
-from ..problem._sealed import Sealed
 from ..problem._status import Code, Status
 from ..problem._tasks import Task
 from ..problem._training import GradientFlow, Training
 from ..results._solution import Solution
 from ..training._record import Record, Timeline, timeline
 from ._budget import record_advice, record_bytes, refuse_if_too_large
-from ._capabilities import Request, as_solved, check_capabilities, in_cheapest_space
-from ._compiled import bounded_jit, is_new, make_room_to_compile, signature_of
-from ._derivatives import Derivative, policy_of
-from ._differentiated import when_differentiated
+from ._compiled import Sealed, bounded_jit, is_new, make_room_to_compile, signature_of
 from ._eager import Eager, TracedError
-from ._kinks import KinkedSolve, stand_in
 from ._segments import Monitor, Segmented, is_long, work_of
 from ._sharding import check_mesh, is_spread
-from ._solver import Solver
+from ._solver import Solver, as_solved, in_cheapest_space
 from ._stages import Settings, Traced, run_stages, with_settings
+from .derivatives._differentiated import when_differentiated
+from .derivatives._kinks import KinkedSolve, stand_in
+from .derivatives._policy import Derivative, policy_of
 from .fixed_point._grid import as_stepped
 
 
@@ -89,10 +87,10 @@ def planned(settings: Settings, record: Record) -> tuple[Problem, Timeline, tupl
     training, record = as_stepped(tasks, training, solver, record)
     shapes = Eager(0).shapes(assemble, solver._network(network), tasks, training, checkpoint)
     shapes = in_cheapest_space(shapes, solver._equations)
-    check_capabilities(solver._column(shapes, record), Request(shapes, record, solver._equations))
+    notes = solver._check(shapes, record)
     for method in shapes.methods:
         method._check(shapes)
-    marks, notes = timeline(record, training, shapes.num_phases), solver._check(shapes, record)
+    marks = timeline(record, training, shapes.num_phases)
     working = solver._working_bytes(shapes, record)
     records = record_bytes(shapes, record, marks, solver._replicas)
     advice = record_advice(shapes, record, marks) or "Use fewer `replicas`, examples or phases."

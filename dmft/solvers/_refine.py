@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..problem._arrays import concrete_or_none, precision, unreachable
+from .._arrays import concrete_or_none, precision, unreachable
 from ..problem._training import above_zero
 from ..results._solution import Solution
 

@@ -9,25 +9,26 @@ import pathlib
 import time
 from typing import TYPE_CHECKING
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from ..problem._problem import Problem
-from ..problem._sealed import Sealed
 from ..problem._status import Code
-from ..results._settings import describe
+from ..results._encoding import encoded
 from ..training._course import Course
 from ..training._driver import LoopState, advance_through, begin, finish
 from ..training._model import Run
 from ..training._record import Record, Timeline
 from ._bar import progress_bar
 from ._budget import refuse_if_too_large
-from ._checkpoint import SamplingDesign
-from ._compiled import bounded_jit
+from ._compiled import Sealed, bounded_jit
 from ._eager import Eager, Group, stacked, waited
 from ._snapshot import Snapshot
 from ._solver import Solver
-from .limit._resume import with_larger_rank
+from .checkpoints._checkpoint import SamplingDesign
+from .population._resume import with_larger_rank
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -114,7 +115,7 @@ class _SegmentedRun:
         self.record, self.course = record, course
         self.drawn = driver.draws(solver, problem, design, record)
         self.groups = solver._replicas // solver._group(problem, record)
-        identity = repr((describe(solver=solver).text, record, [x.tolist() for x in course.chunks]))
+        identity = repr((encoded(solver).text, record, [x.tolist() for x in course.chunks]))
         self.snapshot = Snapshot(driver.monitor.snapshots, identity)
         self.begin(0)
         self.carry = self.advanced(0)  # this compiles, which must not count towards the estimate
@@ -146,7 +147,9 @@ class _SegmentedRun:
         is_ahead = (len(self.runs), self.place) > (len(other.runs), other.place)
         room = self.blank.state
         kept = [run.state and room and with_larger_rank(run.state, room) for run in other.runs]
-        if is_ahead or state is None or (self.record.checkpoint and not all(kept)):
+        # A method's state cannot follow, unless it is a tree of parameters.
+        shapes = [jax.tree.map(jnp.shape, x) for x in (state, self.carry.state, room, *kept)]
+        if is_ahead or shapes[0] != shapes[1] or any(one != shapes[2] for one in shapes[3:]):
             return
         self.runs = [dataclasses.replace(r, state=s) for r, s in zip(other.runs, kept, strict=True)]
         self.begin(len(self.runs))

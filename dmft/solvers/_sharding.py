@@ -34,10 +34,6 @@ def is_spread() -> bool:
     return devices_on("replicas") * devices_on("samples") > 1
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def _placed(tree: Tree, spec: Callable[[Array], PartitionSpec]) -> Tree:
     return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, spec(x)), tree)
 

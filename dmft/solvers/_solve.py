@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from ..problem._arrays import flag, frozen, is_eager
+from .._arrays import flag, frozen, is_eager
+from ..networks._network import Network
 from ..problem._checks import check
-from ..problem._networks import Network
 from ..problem._scales import note_on_scale
 from ..problem._status import Code, SolveError, Status, guarded
 from ..problem._tasks import Task
@@ -17,24 +17,23 @@ from ..problem._training import GradientFlow, Training
 from ..results._baseline import note_if_nothing_learned
 from ..results._solution import Solution
 from ..training._record import Record
-from ._capabilities import as_solved
-from ._continuing import checkpoint_of, continuing, joined, matched
-from ._derivatives import Derivative, Differences, can_jump
+from ._causal import Causal, default_samples
 from ._divergence import note_if_weights_ran_away, with_cause
-from ._earlier import earlier_scores
-from ._history import History, recognised
 from ._limitless import note_on_scatter, tested, with_single_networks
 from ._once import has_code, planned, solve_once
-from ._own_code import with_own_code
 from ._refine import refined
-from ._sampling import as_key
-from ._second_order import first_order_only
 from ._segments import Monitor
-from ._solver import Solver
+from ._solver import Solver, as_solved
 from ._stages import with_settings
-from .causal._solver import Causal, default_samples
+from .checkpoints._continuing import checkpoint_of, continuing, joined, matched
+from .checkpoints._earlier import earlier_scores
+from .checkpoints._history import History, recognised
+from .checkpoints._own_code import with_own_code
+from .derivatives._policy import Derivative, Differences, can_jump
+from .derivatives._second_order import first_order_only
 from .fixed_point._grid import as_stepped, with_flow_steps
 from .fixed_point._solver import FixedPoint
+from .population._sampling import as_key
 
 
 def solve(

@@ -1,22 +1,34 @@
 """What `solve` needs of a solver."""
 
 import abc
+import dataclasses
 import math
 from typing import ClassVar
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from .._arrays import is_eager
 from ..equations._saddle_point import SaddlePoint
-from ..problem._networks import Network
+from ..estimators._estimator import Space
+from ..methods._base import Method
+from ..networks._layout import RETAINED
+from ..networks._mlp import MLP, StandardMLP
+from ..networks._network import Network
 from ..problem._problem import Problem
+from ..problem._training import GradientDescent, Training
+from ..rules._base import UpdateRule
+from ..rules._mup import MuP
 from ..training._model import Model
 from ..training._record import Record
 from ..training._state import TrainState
 from ._budget import group_size, memories
-from ._checkpoint import SamplingDesign
-from ._second_order import Setting
+from .checkpoints._checkpoint import SamplingDesign
+from .derivatives._second_order import Setting
+
+DEFAULT_SAMPLES, DEFAULT_REPLICAS = 2048, 16
 
 
 class Solver(eqx.Module):
@@ -47,9 +59,29 @@ class Solver(eqx.Module):
     def _step_cost(self, problem: Problem, record: Record) -> float:
         """Estimate the multiply-adds in one step of one replica, to within a small factor."""
 
-    @abc.abstractmethod
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
-        """Refuse settings of this solver that do not fit, and return what to tell the user."""
+        """Refuse what this solver cannot do, and return what to tell the user.
+
+        The problem's arrays are only shapes. These refusals are those of solvers in time order.
+        """
+        if record.two_time:
+            raise ValueError("Only FixedPoint has two-time kernels: pass it as the solver")
+        if self._equations._overrides("__call__"):
+            raise ValueError(
+                "This solver does not iterate, so it never calls the equations' `__call__`: "
+                "override `signal` or `velocity` instead"
+            )
+        if self._equations._overrides("velocity") and not isinstance(
+            problem.network, MLP | StandardMLP
+        ):
+            raise ValueError(
+                "A `velocity` is written for an MLP's neurons: use a `dmft.methods.Method`"
+            )
+        if record.plasticity and not problem.layout.is_flat:
+            raise ValueError("`Record(plasticity=True)` is for fully connected networks only")
+        if problem.layout.has_noise and problem.rates is None:
+            raise ValueError("Noise such as dropout is drawn for each step: use GradientDescent")
+        return ()
 
     @property
     def _replicas(self) -> int:
@@ -91,13 +123,9 @@ class Solver(eqx.Module):
         """Return the network that this solver trains, given the user's."""
         return network
 
-    def _column(self, problem: Problem, record: Record) -> str:
-        """Return the column of the table of capabilities that applies."""
-        return next(k.__name__ for k in type(self).__mro__ if k.__module__.startswith("dmft."))
-
     def _design(self, problem: Problem, record: Record, key: PRNGKeyArray) -> SamplingDesign:
         """Return what all replicas are drawn from."""
-        return plain_design(problem, key)
+        return SamplingDesign(key if problem.start is None else problem.start.key)
 
     def _untimed(self, problem: Problem) -> tuple["Solver", Problem]:
         """Return both without what one replica's programs do not depend on, such as the steps."""
@@ -132,12 +160,83 @@ class Solver(eqx.Module):
         return {name: (value, value == 0) for name, value in scales.items()}
 
 
-def plain_design(problem: Problem, key: PRNGKeyArray) -> SamplingDesign:
-    return SamplingDesign(key if problem.start is None else problem.start.key)
-
-
 def as_equations(equations: SaddlePoint | type[SaddlePoint]) -> SaddlePoint:
     instance = equations() if isinstance(equations, type) else equations
     if not isinstance(instance, SaddlePoint):
         raise TypeError(f"`equations` must be a dmft.SaddlePoint, not {type(instance).__name__}")
     return instance
+
+
+def users_parts(problem: Problem) -> tuple[Method | UpdateRule, ...]:
+    rule = problem.optimizer
+    return (*[rule] * isinstance(rule, UpdateRule), *problem.methods)
+
+
+def check_limit(problem: Problem, record: Record, equations: SaddlePoint, samples: int) -> None:
+    """Refuse what sampled neurons cannot do."""
+    if not isinstance(problem.optimizer, UpdateRule | None):
+        raise ValueError(
+            "The limit has no raw weights, so it cannot take a bare `optimizer` from optax: wrap "
+            "it, as in `dmft.MuP(optax.adam(0.02))`. For your own script's raw rates, describe its "
+            "network as a dmft.StandardMLP; or solve with FiniteWidth"
+        )
+    states = problem.start and problem.start.states
+    decayed = bool(states) and RETAINED in states.parameters
+    decays = decayed or problem.hyperparameters.weight_decay is not None
+    if decays and (equations._overrides("velocity") or users_parts(problem)):
+        raise ValueError(
+            "A new `velocity`, method or rule acts on (θ − θ₀)/γ, which the limit does not hold "
+            "under `weight_decay`, in this training or in that of `start`: leave one of the two "
+            "out; or put the decay in a `MuP` optimiser, or solve with FiniteWidth"
+        )
+    if record.samples > samples:
+        raise ValueError(f"`Record(samples={record.samples})` exceeds the solver's `samples`")
+
+
+def check_known_kernels(network: Network, *, has_standard: bool) -> None:
+    """Refuse a network whose lazy kernels have no closed form here."""
+    if network._is_users:
+        raise ValueError(
+            "This solver knows the kernels of dense and residual layers only: use Causal for a "
+            "new `layer` or `forward`"
+        )
+    if isinstance(network, StandardMLP) and not has_standard:
+        raise ValueError("This solver takes dmft.MLP only: use Causal for a StandardMLP")
+
+
+def check_whole_record(record: Record) -> None:
+    if record._is_partial:
+        raise ValueError("This solver records every example: use Causal to record fewer")
+
+
+def as_solved(network: Network, training: Training, *, is_last: bool) -> Training:
+    """Return the training with a standard network's optimiser in unit coordinates.
+
+    If no other solve can come after, methods of strength 0 are left out, with their cost.
+    """
+    if not isinstance(training, GradientDescent):
+        return training
+    optimizer = training.optimizer
+    if isinstance(network, StandardMLP) and not isinstance(optimizer, UpdateRule | None):
+        training = dataclasses.replace(training, optimizer=MuP(optimizer))
+    active = tuple(method for method in training.method if not (is_last and _is_off(method)))
+    unchanged = len(active) == len(training.method)
+    return training if unchanged else dataclasses.replace(training, method=active)
+
+
+def _is_off(method: object) -> bool:
+    values = method._strengths().values() if isinstance(method, Method) else ()
+    known = values and is_eager([*values])
+    return bool(known) and not any(np.any(np.asarray(value)) for value in values)
+
+
+def in_cheapest_space(problem: Problem, equations: SaddlePoint) -> Problem:
+    """Return the problem with the cheapest parameter space that serves its rule and methods."""
+    parts = users_parts(problem)
+    for part in parts:
+        if not isinstance(part, Method | UpdateRule):
+            raise TypeError(f"`method` must be an instance of dmft.methods.Method, not {part!r}")
+    needs = [Space(part.space) for part in parts]
+    needs += [Space.EXPLICIT] * equations._overrides("velocity")
+    needs += [Space.LOW_RANK] * (problem.inherited > 0)  # those examples have no coefficients
+    return dataclasses.replace(problem, space=max(needs, default=Space.COEFFICIENTS))

@@ -14,17 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from ..problem._arrays import Scalar, frozen, is_eager
+from .._arrays import Scalar, frozen, is_eager
+from ..networks._network import Network
 from ..problem._assembly import assemble
 from ..problem._draws import salt_of
-from ..problem._networks import Network
 from ..problem._problem import Problem
 from ..problem._status import Code, Status, code_if, note
 from ..problem._tasks import Task
 from ..problem._training import Training
+from ..results._encoding import encoded
 from ..results._measure import MEASURED, measure
 from ..results._scores import Scores, scores_of
-from ..results._settings import describe
 from ..results._solution import Solution
 from ..training._course import Course, course_of
 from ..training._driver import drive
@@ -32,14 +32,13 @@ from ..training._model import Model, Run
 from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
 from ..training._state import TrainState
-from ._capabilities import in_cheapest_space
-from ._checkpoint import Checkpoint, SamplingDesign, make_checkpoint
 from ._divergence import advice_on, stable_rate
 from ._limitless import is_limitless, relative_scatter
 from ._sharding import over_replicas, replica_key, replica_keys
-from ._solver import Solver
+from ._solver import Solver, in_cheapest_space
 from ._width import TwoWidths, with_advice_on_narrow_runs
-from .limit._control import corrected
+from .checkpoints._checkpoint import Checkpoint, SamplingDesign, make_checkpoint
+from .population._control import corrected
 
 Settings = tuple[Network, tuple[Task, ...], Training, Solver, Checkpoint | None]
 Result = TypeVar("Result")
@@ -135,7 +134,7 @@ def run_stages(
     scores = call(score, scored, record, course.phases, outputs, design.key, pooled)
     samples = np.array(solver._samples) if is_tested and limitless is None else None
     state, run = run.state, dataclasses.replace(run, state=None)
-    measured = problem.for_scores(*MEASURED), problem.network._base_width, record, course
+    measured = problem.for_scores(*MEASURED), record, course
     solution = call(conclude, run, scores, bias, limitless, samples, *measured, design.key)
     status = dataclasses.replace(solution.status, _advice=advice_on(problem))
     if driver.may_have_failed(status):
@@ -221,7 +220,6 @@ def conclude(
     limitless: Bool[Array, ""] | None,
     samples: Int[Array, ""] | None,
     problem: Problem,
-    base_width: int,
     record: Record,
     course: Course,
     key: PRNGKeyArray,
@@ -230,7 +228,7 @@ def conclude(
     if samples is not None:
         run, limitless = _tested(run, samples, problem, record, None)
     keys = replica_keys(key, len(run.status.code))
-    solution = measure(run, scores, problem, base_width, record, course, keys, bias)
+    solution = measure(run, scores, problem, record, course, keys, bias)
     if limitless is None:
         return solution
     status = note(solution.status, code_if(limitless, Code.NO_LIMIT))
@@ -243,7 +241,7 @@ def with_settings(
     """They join last, since a derivative through a kink solves with another network."""
     network, tasks, training, solver, start = settings
     names = ("name", "classes", "outputs", "richness")
-    description = describe(
+    described = dict(
         network=network,
         tasks=[{n: getattr(task, n) for n in names} | dict(shape=task.x.shape) for task in tasks],
         training=training,
@@ -252,8 +250,10 @@ def with_settings(
         key=jax.random.key_data(start.key if start else key),
         continued=start is not None,
     )
-    checkpoint = solution._checkpoint and solution._checkpoint.with_network(network, solver)
-    return dataclasses.replace(solution, _checkpoint=checkpoint, _description=description)
+    checkpoint = solution._checkpoint and solution._checkpoint.with_settings(
+        network=network, solver=solver
+    )
+    return dataclasses.replace(solution, _checkpoint=checkpoint, _description=encoded(described))
 
 
 def _opaque(problem: Result) -> Result:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from ..problem._arrays import Numbers, as_int, concrete_or_none, precision, real
+from .._arrays import Numbers, as_int, concrete_or_none, precision, real
 from ..problem._status import SolveError, Tree, guarded
 from ..results._estimate import mean_of
 from ..solvers._compiled import make_room_to_compile
-from ..solvers._sampling import as_key
+from ..solvers.population._sampling import as_key
 
 Times = Float[Array, " time"]
 

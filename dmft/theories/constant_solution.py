@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from ..problem._arrays import (
+from .._arrays import (
     Numbers,
     Scalar,
     as_int,
@@ -28,7 +28,7 @@ from ..problem._arrays import (
 from ..problem._tasks import Task
 from ..results._estimate import Estimate
 from ..results._solution import Solution
-from ..solvers._sampling import normal
+from ..solvers.population._sampling import normal
 from ._time import Times, as_times, integrate, replicated, required
 
 __all__ = [

@@ -6,7 +6,7 @@ The network is `MLP(activation="linear", richness=γ)`, and `dmft.data.similar` 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from ..problem._arrays import as_int, concrete_or_none, real
+from .._arrays import as_int, concrete_or_none, real
 
 __all__ = ["forgetting", "residual", "transfer_loss"]
 

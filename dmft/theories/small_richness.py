@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from .._arrays import Scalar
 from ..analysis._metrics import forgetting
-from ..problem._arrays import Scalar
-from ..problem._networks import MLP
+from ..networks._mlp import MLP
 from ..problem._tasks import Task
 from ..problem._training import Training
 from ..solvers._solve import solve

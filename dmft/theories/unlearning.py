@@ -18,9 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from ..equations._gaussian import normal_quadrature
-from ..problem._activations import Elementwise, as_activation
-from ..problem._arrays import (
+from .._arrays import (
     Numbers,
     Scalar,
     as_int,
@@ -31,7 +29,9 @@ from ..problem._arrays import (
     real,
     scalar,
 )
-from ..solvers._sampling import normal
+from ..equations._gaussian import normal_quadrature
+from ..networks._activations import Elementwise, as_activation
+from ..solvers.population._sampling import normal
 from ._time import Times, as_times, integrate, replicated, required, stepped
 
 __all__ = [

@@ -8,7 +8,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Real
 
-from ..problem._arrays import rounded_up
+from .._arrays import rounded_up
 from ._record import Timeline
 
 

@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
-from ..equations._loops import any_in_batch, lean_scan, repeat, zeros
+from .._loops import any_in_batch, lean_scan, repeat, zeros
+from ..interpreters._passes import BatchNetwork
+from ..methods._evaluator import Evaluator
+from ..problem._batch import Batch
 from ..problem._problem import Problem
 from ..problem._status import Code, Status, code_if, note, success
 from ..rules._optimizer import OptState
@@ -73,9 +76,8 @@ def advance_through(
 
 
 def begin(model: Model, record: Record, course: Course) -> LoopState:
-    state, start = model.start(), model.problem.start
-    must = bool(start and start.junction.keeps_state)
-    own = restored(state.optimizer_state, model.optimizer(), state.parameters, must=must)
+    state = model.start()
+    own = restored(state.optimizer_state, model.optimizer(), state.parameters, model.problem)
     state = TrainState(state.parameters, state.model_state, own)
     rows = recorded_rows(model.problem, record)
     blank = jax.eval_shape(lambda state: model.observe(state, record, rows), state)
@@ -135,7 +137,7 @@ def finish(model: Model, record: Record, course: Course, carry: LoopState) -> Ru
     if model.problem.methods:
         largest = [jnp.abs(x).max(initial=0) for x in jax.tree.leaves(state.parameters)]
         stats["largest_weight"] = jnp.stack(largest).max()
-    kept = storable(state, optimizer) if record.checkpoint else None
+    kept = storable(state, optimizer, model.problem) if record.checkpoint else None
     status = carry.status
     if optimizer.needs_richness:
         lazy = model.problem.network.richness == 0
@@ -151,13 +153,11 @@ def _end_phase(model: Model, state: TrainState, chunk: Chunk) -> TrainState:
     info = problem.step_info(chunk.phase, chunk.start + chunk.length - 1)
 
     def ended() -> OptState:
-        with_network = optimizer.with_network(
-            info,
-            problem.batch(chunk.phase),
-            lambda batch: model.enter(state, batch)[0].passes(state.model_state),
-            state.parameters,
-            divisible=True,
-        )
+        def on(batch: Batch) -> BatchNetwork:
+            return model.enter(state, batch)[0].network(state.model_state)
+
+        network = Evaluator(problem.batch(chunk.phase), on, state.parameters, True)
+        with_network = dataclasses.replace(info, network=network)
         return optimizer.end_phase(state.parameters, state.optimizer_state, with_network)
 
     own = jax.lax.cond(info.is_last & (chunk.length > 0), ended, lambda: state.optimizer_state)

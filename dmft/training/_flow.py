@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..problem._arrays import Scalar, root
+from .._arrays import Scalar, root
 from ..problem._protocol import StepInfo
 from ..problem._status import Code, Status, code_if, note
 from ..problem._training import GradientFlow
@@ -145,7 +145,7 @@ def flow(
     training = problem.training
     assert isinstance(training, GradientFlow)
     batch_step, state = model.enter(state, problem.batch(phase))
-    kinked = problem.network._is_kinked and hasattr(state.parameters, "readout")
+    kinked = problem.network._is_kinked and isinstance(state.parameters, dict)
     scouting = bool(jax.tree.leaves(state.model_state))
     method = (diffrax.Bosh3 if kinked else diffrax.Tsit5)(
         scan_kind="bounded" if is_differentiable else "lax"
@@ -156,7 +156,8 @@ def flow(
     def norm(error: list[Array]) -> Scalar:
         # At a kink some neuron's velocity is always jumping, and no step is small enough for it.
         # The readout's velocity stays continuous, and it feels any error in the outputs.
-        return _worst_rms(jax.tree.unflatten(structure, error).readout if kinked else error)
+        readout = problem.layout.sites[-1].name
+        return _worst_rms(jax.tree.unflatten(structure, error)[readout] if kinked else error)
 
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(lambda _, *point: _with_finite_derivative(point, function=_velocity)),

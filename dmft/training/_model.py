@@ -2,25 +2,34 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from .._arrays import Outputs, Scalar, divide
 from ..equations._kernels import Kernels, sample_kernels
+from ..estimators._estimator import Field
+from ..interpreters._passes import Activations, BatchNetwork
 from ..problem._batch import Batch
-from ..problem._losses import Outputs
-from ..problem._networks import Network
 from ..problem._problem import Problem
 from ..problem._status import Status
 from ..rules._optimizer import Optimizer, optimizer_of
-from ._plasticity import Plasticity, plasticity
 from ._probe import Rows
 from ._record import Record
 from ._state import TrainState
 from ._step import BatchStep
+
+_FLAT = 0.01  # a slope at or under which a unit passes on no gradient to speak of
+
+
+class Plasticity(NamedTuple):
+    """Two signs that a network is losing its ability to learn (Dohare et al. 2024)."""
+
+    dead_units: Float[Array, " layer"]
+    effective_rank: Float[Array, " layer"]
 
 
 class Observation(eqx.Module):
@@ -107,20 +116,33 @@ def in_blocks(
 
 
 def inspect(
-    x: Float[Array, "example input"],
-    network: Network,
+    batch: BatchNetwork,
     record: Record,
     outputs: Outputs,
-    preactivations: Sequence[Float[Array, "example sample"]],
-    gradients: Sequence[Float[Array, "output example sample"]],
+    layers: Sequence[Activations],
+    inputs: Sequence[Field],
+    gradients: Sequence[Float[Array, "output example neuron"]],
 ) -> Observation:
-    """Make an observation from each layer's h and g."""
+    """Make an observation from the layers, and from each site's input and g."""
     kernels = kept_h = kept_g = None
     if record.kernels:
-        features = [network.activation(h) for h in preactivations]
-        kernels = sample_kernels(network, x, features, gradients, per_output=record.per_output)
+        features = [layer.features for layer in layers]
+        kernels = sample_kernels(batch, features, inputs, gradients, per_output=record.per_output)
     if record.samples:
-        kept_h = jnp.stack([h[:, : record.samples] for h in preactivations])
-        kept_g = jnp.stack([g[..., : record.samples].swapaxes(0, 1) for g in gradients])
-    signs = plasticity(network.activation, preactivations) if record.plasticity else None
+        kept_h = jnp.stack([layer.preactivation[:, : record.samples] for layer in layers])
+        fed = [(gradients[site], batch.layout.sites[site].size) for site in batch.layout.layers]
+        kept_g = jnp.stack([size**0.5 * g[..., : record.samples].swapaxes(0, 1) for g, size in fed])
+    signs = _plasticity(layers) if record.plasticity else None
     return Observation(outputs, kernels, kept_h, kept_g, plasticity=signs)
+
+
+def _plasticity(layers: Sequence[Activations]) -> Plasticity:
+    dead = [jnp.all(jnp.abs(layer.slope) <= _FLAT, axis=0).mean(dtype=float) for layer in layers]
+    return Plasticity(jnp.stack(dead), jnp.stack([_effective_rank(x.features) for x in layers]))
+
+
+def _effective_rank(features: Float[Array, "example neuron"]) -> Scalar:
+    """The exponential of the entropy of the singular values, scaled to a sum of 1."""
+    values = jnp.linalg.svd(features, compute_uv=False)
+    shares = divide(values, values.sum())
+    return shares.sum() * jnp.exp(-jnp.sum(shares * jnp.log(jnp.where(shares > 0, shares, 1))))

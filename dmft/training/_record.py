@@ -7,8 +7,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from ..problem._arrays import as_int, concrete_or_none, flag, real
-from ..problem._limits import MOST_RECORDS, refuse_above
+from .._arrays import as_int, concrete_or_none, flag, real
+from .._limits import MOST_RECORDS, refuse_above
 from ..problem._schedules import per_phase
 from ..problem._training import GradientDescent, Training
 

@@ -1,15 +1,18 @@
 """Everything that changes in training. It is also what a checkpoint keeps."""
 
 import dataclasses
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..rules._descent import Descent
-from ..rules._optimizer import Optimizer, OptState
-from ..rules._units import MethodInUnits
+from .._arrays import Arrays
+from ..methods._base import Method
+from ..problem._problem import Problem
+from ..rules._base import Descent
+from ..rules._optimizer import Optimizer, OptState, is_chosen
 
 
 class TrainState(eqx.Module):
@@ -28,7 +31,16 @@ class TrainState(eqx.Module):
     summary: PyTree = None
 
 
-def storable(state: TrainState, optimizer: Optimizer) -> TrainState:
+def over_parameters(function: Callable[[Arrays], Arrays], state: TrainState) -> TrainState:
+    """Apply a linear `function` to the parameters, and to all like them, such as the momentum."""
+
+    def is_like(part: object) -> bool:
+        return isinstance(part, dict) and part.keys() == state.parameters.keys()
+
+    return jax.tree.map(lambda x: function(x) if is_like(x) else x, state, is_leaf=is_like)
+
+
+def storable(state: TrainState, optimizer: Optimizer, problem: Problem) -> TrainState:
     """Return the state as a checkpoint keeps it.
 
     Momentum stays a tree of parameters, so that it can follow them into another space. The states
@@ -38,27 +50,31 @@ def storable(state: TrainState, optimizer: Optimizer) -> TrainState:
     own = state.optimizer_state
     rule = own.rule if isinstance(optimizer.rule, Descent) else _by_path(own.rule)
     methods = tuple(
-        _by_path(method.method._stored(kept, method.problem))
+        _by_path(method._stored(kept, problem))
         for method, kept in zip(optimizer.methods, own.methods, strict=True)
-        if isinstance(method, MethodInUnits)
+        if is_chosen(method)
     )
     return dataclasses.replace(state, optimizer_state=OptState(rule, methods))
 
 
-def restored(kept: OptState, optimizer: Optimizer, parameters: PyTree, *, must: bool) -> OptState:
+def restored(
+    kept: OptState, optimizer: Optimizer, parameters: PyTree, problem: Problem
+) -> OptState:
     """Return a fresh state for `optimizer`, with whatever `storable` kept put back into it.
 
-    Unless the rule's state `must` carry on, that of another optimiser is dropped.
+    Unless the rule's state was asked to carry on, that of another optimiser is dropped.
     """
     fresh, rule, earlier = optimizer.init(parameters), kept.rule, iter(kept.methods)
-    is_other = isinstance(rule, dict) and rule.keys() != _by_path(fresh.rule).keys()
+    must = problem.start and problem.start.junction.keeps_state
+    is_other = isinstance(rule, dict) and not isinstance(optimizer.rule, Descent)
+    is_other = is_other and rule.keys() != _by_path(fresh.rule).keys()
     if rule is None or (is_other and not must):
         rule = fresh.rule
     elif not isinstance(optimizer.rule, Descent):
         rule = _filled(fresh.rule, rule, "`keep_optimizer_state` needs False, or an optimiser")
 
-    def carried_on(chosen: MethodInUnits, own: PyTree) -> PyTree:
-        method, problem, arrays = chosen.method, chosen.problem, next(earlier, None)
+    def carried_on(method: Method, own: PyTree) -> PyTree:
+        arrays = next(earlier, None)
         if arrays is None:
             return own
         what = f"Going on needs a {type(method).__name__}"
@@ -66,7 +82,7 @@ def restored(kept: OptState, optimizer: Optimizer, parameters: PyTree, *, must: 
         return method._resumed(own, stored, problem)
 
     methods = tuple(
-        carried_on(method, own) if isinstance(method, MethodInUnits) else own
+        carried_on(method, own) if is_chosen(method) else own
         for method, own in zip(optimizer.methods, fresh.methods, strict=True)
     )
     return OptState(rule, methods)

@@ -1,17 +1,18 @@
 """The training step, written once for every solver."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
 from jaxtyping import PyTree
 
+from .._arrays import Outputs, Scalar
 from ..equations._saddle_point import SaddlePoint
-from ..methods._evaluator import Passes
-from ..problem._arrays import Scalar
+from ..interpreters._passes import BatchNetwork
+from ..methods._evaluator import Evaluator
 from ..problem._batch import Batch
-from ..problem._losses import Outputs
 from ..problem._protocol import StepInfo
 from ..rules._optimizer import Optimizer
 from ._state import TrainState
@@ -50,12 +51,8 @@ class BatchStep(eqx.Module):
     def batch_at(self, info: StepInfo) -> Batch:
         return self.batch
 
-    def objective(self, parameters: PyTree) -> Scalar:
-        """Return the function that the gradient is the gradient of. Only real networks have one."""
-        raise NotImplementedError
-
-    def passes(self, model_state: PyTree) -> Passes:
-        """Return the passes that methods may make. Only models that hold weights have them."""
+    def network(self, model_state: PyTree) -> BatchNetwork:
+        """Return the network for methods to run. Only a model that holds weights has one."""
         raise NotImplementedError
 
     def leave(self, state: TrainState) -> TrainState:
@@ -71,9 +68,8 @@ def train_step(
     batch, of_loss = batch_step.batch_at(info), batch_step.equations._signal
 
     def with_network(model_state: PyTree) -> StepInfo:
-        return optimizer.with_network(
-            info, batch, lambda _: batch_step.passes(model_state), state.parameters
-        )
+        network = Evaluator(batch, lambda _: batch_step.network(model_state), state.parameters)
+        return dataclasses.replace(info, network=network)
 
     def signal_of(outputs: Outputs) -> tuple[Outputs, Scalar]:
         before = with_network(state.model_state)
@@ -82,7 +78,7 @@ def train_step(
     gradient, outputs, loss, model_state = batch_step.backpropagate(state, signal_of, info)
     info = with_network(model_state)  # a low-rank basis has now grown to span this batch
     parameters, optimizer_state = optimizer.step(
-        state.parameters, state.optimizer_state, gradient, loss, info, batch_step.objective
+        state.parameters, state.optimizer_state, gradient, loss, info
     )
     return TrainState(parameters, model_state, optimizer_state), outputs
 

@@ -83,7 +83,7 @@ def test_neither_noise_nor_curvature_lets_a_biased_gradient_pass(bias, noise, pa
 @pytest.mark.slow
 def test_one_number_that_makes_a_long_schedule_takes_one_difference(monkeypatch):
     """Entry by entry, it would be refused."""
-    monkeypatch.setattr("dmft.solvers._derivatives._MOST_WORK", 0)
+    monkeypatch.setattr("dmft.solvers.derivatives._policy._MOST_WORK", 0)
 
     def problem(peak):
         rates = peak * jnp.linspace(1, 0, 40)
@@ -143,7 +143,7 @@ def test_a_gradient_of_the_wrong_sign_moves_nothing():
 
 @pytest.mark.slow
 def test_many_settings_are_tuned_in_one_pass_each(monkeypatch):
-    monkeypatch.setattr("dmft.solvers._derivatives._MOST_WORK", 0)
+    monkeypatch.setattr("dmft.solvers.derivatives._policy._MOST_WORK", 0)
 
     def problem(rates):
         return dmft.MLP(), TASKS, dmft.GradientDescent(learning_rate=rates, steps=20)

@@ -7,7 +7,7 @@ from cases import ENDS, random_tasks, rms
 
 import dmft
 from dmft.analysis import forgetting, infinite_depth
-from dmft.problem._activations import Activation
+from dmft.networks._activations import Activation
 from dmft.results._extrapolation import extrapolated
 
 TASKS, RATE, STEPS = random_tasks((3, 3)), 0.05, 10

@@ -5,7 +5,7 @@ import pytest
 from jax.scipy.special import erf
 
 import dmft
-from dmft.problem._activations import Activation
+from dmft.networks._activations import Activation
 
 X = np.random.default_rng(0).normal(size=(5, 6))
 X[1], X[2] = X[0], -2 * X[0]

@@ -9,7 +9,7 @@ from cases import ONE_NETWORK
 from scipy.special import erf
 
 import dmft
-from dmft.problem._activations import ACTIVATIONS, _has_kink
+from dmft.networks._activations import ACTIVATIONS, _has_kink
 
 FORMULAS = {
     "relu": lambda h: np.maximum(h, 0),

@@ -14,7 +14,7 @@ from flax import linen
 from scipy import stats
 
 import dmft
-from dmft.problem._initial_laws import Linear, law_of
+from dmft.interop._initial_laws import Linear, law_of
 
 SIZES = (5, 16), (16, 16), (16, 3)
 

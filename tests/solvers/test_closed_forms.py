@@ -5,7 +5,7 @@ from cases import DESCENT, ENDS, approx, random_tasks, rms
 from scipy.integrate import solve_ivp
 
 import dmft
-from dmft.problem._activations import Activation
+from dmft.networks._activations import Activation
 
 SAMPLERS = [dmft.Causal(samples=1024, replicas=4), dmft.FixedPoint(samples=1024, replicas=4)]
 SOLVERS = pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The CNN and the ResNet, against networks written out with XLA's convolution."""
 
-import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from cases import ENDS, ONE_NETWORK
 from plain_convolutions import first_weights, images, written_out
 
 import dmft
-from dmft.problem._convolutions import Convolution
+from dmft.networks._convolutions import Convolution
 
 WIDTH = 6
 
@@ -79,7 +78,7 @@ def test_an_accelerator_trains_a_resnet_as_a_cpu_does(monkeypatch):
         return dmft.solve(network, images((6, 6)), training, ONE_NETWORK, record=record).outputs[-1]
 
     expected, calls, convolve = outputs(ENDS), [], Convolution.convolve
-    monkeypatch.setattr("dmft.solvers.finite._convolutional_forward.on_cpu", lambda: False)
+    monkeypatch.setattr("dmft.networks._convolutions.on_cpu", lambda: False)
     monkeypatch.setattr(Convolution, "convolve", lambda *all: calls.append(1) or convolve(*all))
     found = outputs(dmft.Record(per_phase=2))  # another record, so that it is compiled anew
     assert calls
@@ -119,7 +118,7 @@ def test_importances_are_those_of_single_examples_under_fixed_statistics(name):
     first = first_weights(network, tasks, WIDTH)
     # ĝ = (γ N / s) ∇θ and θ − θ* = γ s (û − û*), with s = 1/√N between hidden layers.
     s = jax.tree.map(lambda _: 1.0, first)
-    s = dataclasses.replace(s, matrices=(1.0, WIDTH**-0.5))
+    s = s._replace(matrices=(1.0, WIDTH**-0.5))
     gain = network.richness * WIDTH
 
     def outputs(weights, x, reference, fixed=None):

@@ -26,9 +26,9 @@ from plain_convolutions import images
 import dmft
 from dmft.problem._assembly import assemble
 from dmft.solvers import _budget
-from dmft.solvers._checkpoint import SamplingDesign
 from dmft.solvers._eager import _draw
 from dmft.solvers._once import plan
+from dmft.solvers.checkpoints._checkpoint import SamplingDesign
 
 SCRIPT = [sys.executable, str(pathlib.Path(__file__).with_name("on_devices.py"))]
 
@@ -88,7 +88,7 @@ def test_a_solve_and_its_gradient_lower_for_accelerators(solver, depth, platform
 
 @pytest.mark.slow
 def test_convolutions_lower_for_a_gpu_at_full_precision(monkeypatch):
-    monkeypatch.setattr("dmft.solvers.finite._convolutional_forward.on_cpu", lambda: False)
+    monkeypatch.setattr("dmft.networks._convolutions.on_cpu", lambda: False)
     tasks = images((3, 5))
 
     def loss(richness):
@@ -179,7 +179,7 @@ def test_a_group_holds_the_data_and_the_settings_once():
     (group,) = eqx.filter_eval_shape(_draw, *given)
     assert group.shared.problem.x.shape == (8, 10)
     assert group.shared.problem.network.richness.shape == ()
-    assert group.own.initial.readout.shape == (3, 1, 8)
+    assert group.own.estimators["readout"].values.shape == (3, 1, 1, 8)
 
 
 def test_exact_says_that_it_leaves_a_mesh_idle():

@@ -8,8 +8,8 @@ import pytest
 
 import dmft
 from dmft.problem._status import Code, Status, code_if, note, success
-from dmft.solvers import _kinks
-from dmft.solvers._derivatives import Policy
+from dmft.solvers.derivatives import _kinks
+from dmft.solvers.derivatives._policy import Policy
 
 SOLVES = []
 RELU = dmft.MLP()

@@ -14,7 +14,7 @@ import xarray
 from cases import ENDS, NARROW, SMALL_ITERATED, random_tasks, rms
 
 import dmft
-from dmft.solvers._continuing import checkpoint_of
+from dmft.solvers.checkpoints._continuing import checkpoint_of
 
 STORED = pathlib.Path(__file__).parents[1] / "stored"
 slow = pytest.mark.slow

@@ -8,7 +8,7 @@ from cases import ENDS, WIDEST, approx, reference, rms
 from jax.scipy.stats import norm
 
 import dmft
-from dmft.problem._activations import Activation
+from dmft.networks._activations import Activation
 
 CASE, (_, TASKS, _) = reference("relu_gradient")
 slow = pytest.mark.slow

@@ -11,7 +11,7 @@ from cases import DESCENT, ENDS, SMALL, SOLVERS, approx, assert_agree, random_ta
 
 import dmft
 from dmft.problem._assembly import assemble
-from dmft.solvers.finite._architecture import FullyConnected
+from dmft.solvers.population._weights import plain_normals
 
 slow = pytest.mark.slow
 KEEP = dmft.Record(per_phase=1, checkpoint=True)
@@ -48,9 +48,9 @@ def in_two_solves(network, first, second, key=0, **sizes):
 
 def initial_weights(problem, width):
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), 2)
-    drawn = FullyConnected(problem).initialize(width, key)
-    layers = [list(pair) for pair in zip(drawn.matrices, drawn.biases, strict=True)]
-    return [*layers, [drawn.readout, drawn.output_bias]]
+    drawn, depth = plain_normals(problem, width, key), problem.network.depth
+    layers = [[drawn[f"weight_{n + 1}"], drawn[f"bias_{n + 1}"]] for n in range(depth)]
+    return [*layers, [drawn["readout"], jnp.zeros(problem.num_outputs)]]
 
 
 def raw_outputs(weights, x, bias_scale=0.0, output_bias_scale=0.0):

@@ -9,8 +9,8 @@ import pytest
 from cases import DESCENT, ENDS, assert_agree, random_tasks, rms
 
 import dmft
-from dmft.equations._couplings import Conditioned
-from dmft.solvers._sampling import circulants, whitened
+from dmft.estimators._matrices import Conditioned
+from dmft.solvers.population._sampling import circulants, whitened
 
 
 def test_a_conditioned_matrix_has_the_given_images_and_its_transpose():

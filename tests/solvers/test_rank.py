@@ -7,7 +7,7 @@ import pytest
 from cases import DESCENT, ENDS, assert_agree, random_tasks, rms
 
 import dmft
-from dmft.equations._basis import Basis, grow_all
+from dmft.estimators._basis import Basis, grow_all
 
 PROBLEM = dmft.MLP(depth=2, activation="tanh", richness=1.5), random_tasks(), DESCENT
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,6 @@ from cases import (
 
 import dmft
 from dmft.methods import Method, Space
-from dmft.solvers._capabilities import capability_table
 
 slow = pytest.mark.slow
 PLAIN = dmft.GradientDescent(learning_rate=0.3, steps=10)
@@ -289,7 +287,3 @@ def test_a_layer_that_cannot_be_honoured_is_refused(forward, message):
     layer = type("New", (dmft.layers.Layer,), dict(forward=lambda self, *parts: forward(*parts)))
     with pytest.raises(ValueError, match=message):
         dmft.solve(dmft.MLP(depth=2, layer=layer()), random_tasks(), PLAIN, dmft.Exact())
-
-
-def test_the_docs_show_the_table_that_does_the_refusing():
-    assert capability_table() in (pathlib.Path(__file__).parents[2] / "docs/solvers.md").read_text()

@@ -5,25 +5,30 @@ place of samples, and the population's own equations run on them unchanged.
 """
 
 import dataclasses
-from typing import Any
+import functools
+from typing import cast
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from ...equations._basis import Basis
-from ...equations._couplings import Backward, Coupling, Field, Matrix, SampledCoupling
-from ...equations._dynamics import InitialNetwork, Neurons, forward
+from ..._arrays import contract, precision
 from ...equations._saddle_point import SaddlePoint
-from ...problem._arrays import contract, precision
-from ...problem._networks import hidden_scales
+from ...estimators._basis import Basis
+from ...estimators._estimator import Field
+from ...estimators._matrices import Matrix
+from ...interpreters._limit import Limit
+from ...interpreters._passes import BatchNetwork, ForwardPass
+from ...interpreters._real import plain_pass
+from ...networks._network import Stack
 from ...problem._problem import Problem
 from ...training._model import Observation
 from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
-from ..limit._inputs import make_outer_layers
-from ..limit._population import Population
+from ..population._neurons import outer_estimators, sampled_estimators
+from ..population._population import Population
+from ..population._weights import random_vectors
 
 EXACT_FLOW_TOLERANCE = 1e-6
 
@@ -43,7 +48,7 @@ class _Explored(Matrix):
     def apply(self, x: Field) -> Field:
         return self._product(x, self.sent, self.returned, 0)
 
-    def transpose(self, g: Backward) -> Backward:
+    def transpose(self, g: Field) -> Field:
         flat = g.reshape(-1, g.shape[-1])
         return self._product(flat, self.returned, self.sent, 1).reshape(g.shape)
 
@@ -55,7 +60,7 @@ class _Explored(Matrix):
 
 
 class LinearPopulation(Population):
-    """Its state has a pair of bases, sent and returned, for each hidden coupling."""
+    """Its state has a pair of bases, sent and returned, for each hidden matrix."""
 
     @property
     def flow_tolerance(self) -> float:
@@ -64,88 +69,77 @@ class LinearPopulation(Population):
     def initial_ntk(self, record: Record) -> None:
         return None  # there is no sampling error to correct
 
+    @property
+    def _hidden(self) -> list[tuple[int, str]]:
+        return [(number, site.name) for number, site in enumerate(self.problem.layout.hidden, 1)]
+
     def start(self) -> TrainState:
-        state = super().start()
-        model_state = [(basis, basis) for basis in state.model_state]
-        rows = jnp.arange(self.problem.trained)
-        for number, (sent, returned) in enumerate(model_state):
-            initial = self.initial_network(TrainState(state.parameters, model_state), rows).initial[
-                number
-            ]
-            model_state[number] = sent.grow(initial, self.tolerance), returned
-        for number, (sent, returned) in reversed(list(enumerate(model_state))):
-            gradient = self.neurons(TrainState(state.parameters, model_state), rows[:1]).gradients()
-            model_state[number] = sent, returned.grow(gradient[number + 1][:, 0], self.tolerance)
-        return TrainState(state.parameters, tuple(model_state))
+        state, rows = super().start(), jnp.arange(self.problem.trained)
+        bases = {name: (basis, basis) for name, basis in state.model_state["bases"].items()}
+        state = dataclasses.replace(state, model_state=dict(bases=bases))  # which the loops fill
+        for number, name in self._hidden:
+            initial = plain_pass(self.network(state.model_state, rows), {}).inputs[number]
+            bases[name] = bases[name][0].grow(initial, self.tolerance), bases[name][1]
+        for number, name in reversed(self._hidden):
+            gradient = self.neurons(state, rows[:1]).gradients()[number][:, 0]
+            bases[name] = bases[name][0], bases[name][1].grow(gradient, self.tolerance)
+        return state
 
-    def couplings(self, model_state: PyTree) -> tuple[SampledCoupling, ...]:
-        network, room = self.problem.network, 2 * (self.rank or 0)
-        return tuple(
-            SampledCoupling(
-                _Explored(sent, returned, number * room),
-                sent,
-                hidden_scales(network)[0],
-                network.weight_init,
-            )
-            for number, (sent, returned) in enumerate(model_state)
-        )
+    def with_bases(self, batch: BatchNetwork, model_state: PyTree) -> BatchNetwork:
+        found = {}
+        for number, name in self._hidden:
+            sent, returned = model_state["bases"][name]
+            matrix = _Explored(sent, returned, (number - 1) * 2 * len(sent.vectors))
+            found[name] = dataclasses.replace(batch.estimators[name], matrix=matrix, basis=sent)  # type: ignore[call-arg]
+        return batch.with_estimators(found)
 
-    def explore(self, initial_network: InitialNetwork, state: TrainState) -> PyTree:
+    def explore(self, network: BatchNetwork, state: TrainState) -> PyTree:
         """The bases take in the changes of φ and g over γ, so they serve a small γ as well."""
-        network, parameters, model_state = (
-            initial_network.network,
-            state.parameters,
-            list(state.model_state),
-        )
-        for number, (sent, returned) in enumerate(model_state):
-            neurons = forward(
-                dataclasses.replace(initial_network, hidden=self.couplings(model_state)), parameters
-            )
-            model_state[number] = sent.grow(neurons.layers[number].change, self.tolerance), returned
-        change, gradient = (
-            parameters.readout,
-            initial_network.readout + network.richness * parameters.readout,
-        )
-        for number, (sent, returned) in reversed(list(enumerate(model_state))):
-            model_state[number] = sent, returned.grow(change, self.tolerance)
-            coupling, layer = self.couplings(model_state)[number], neurons.layers[number]
+        parameters, bases = state.parameters, dict(state.model_state["bases"])
+        own, mlp = dict(bases=bases), cast(Stack, network.network)
+        for number, name in self._hidden:
+            below = self.with_bases(network, own).forward(parameters).layers[number - 1]
+            bases[name] = bases[name][0].grow(below.change, self.tolerance), bases[name][1]
+        change = parameters["readout"].T
+        gradient = network.estimators["readout"].entries().T + mlp.richness * change
+        for _, name in reversed(self._hidden):
+            bases[name] = bases[name][0], bases[name][1].grow(change, self.tolerance)
+            estimator = self.with_bases(network, own).estimators[name]
+            back = functools.partial(estimator.transpose, parameters[name], gradient)
+            moved = back(jnp.zeros(()), change - gradient) + back(jnp.ones(()), gradient)
+            change = mlp.skip * change + moved
+            gradient = mlp.skip * gradient + back(mlp.richness, gradient)
+        return own
 
-            def back(g: Array, richness: Any, c: Coupling = coupling, n: int = number) -> Array:
-                return c.backward(parameters.hidden[n], g, layer, richness)  # noqa: B023
-
-            change = network.skip * change + back(change - gradient, 0) + back(gradient, 1)
-            gradient = network.skip * gradient + back(gradient, network.richness)
-        return tuple(model_state)
-
-    def grow(self, model_state: PyTree, neurons: Neurons) -> PyTree:
+    def grow(self, model_state: PyTree, neurons: ForwardPass) -> PyTree:
         return model_state
 
-    def bases(self, state: TrainState) -> list[Basis]:
-        return [basis for pair in state.model_state for basis in pair]
-
     def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
-        initial_network = self.initial_network(
-            state, jnp.arange(self.problem.trained if record.kernels else 1)
-        )
-        explored = TrainState(state.parameters, self.explore(initial_network, state))
+        examples = jnp.arange(self.problem.trained if record.kernels else 1)
+        network = self.network(state.model_state, examples).prepared()
+        explored = TrainState(state.parameters, self.explore(network, state))
         seen = super().observe(explored, record, rows)
         return dataclasses.replace(seen, code=self.failure(explored))
 
 
 def coordinates(problem: Problem, rank: int) -> int:
-    depth = problem.network.depth
+    depth = len(problem.layout.layers)
     return 2 * rank * (depth - 1) + problem.x.shape[1] + depth + problem.num_outputs
 
 
 def linear_population(problem: Problem, rank: int) -> LinearPopulation:
-    size, depth, inputs = coordinates(problem, rank), problem.network.depth, problem.x.shape[1]
-    used = inputs + depth + problem.num_outputs
+    size, vectors, inputs = coordinates(problem, rank), random_vectors(problem), problem.x.shape[1]
+    used = inputs + len(vectors) + problem.num_outputs
     normals = size**0.5 * jnp.eye(used, size, size - used)
-    weights, biases, readout = jnp.split(normals, [inputs, inputs + depth])
-    first = make_outer_layers(
+    weights, biases, readout = jnp.split(normals, [inputs, inputs + len(vectors)])
+    estimators = outer_estimators(
         problem,
         lambda x: weights if x is None else contract("id,ds->is", x, weights),
-        biases,
-        readout,
+        dict(zip(vectors, biases, strict=True), readout=readout),
     )
-    return LinearPopulation(problem, SaddlePoint(), first, (), rank, precision() ** 0.5 / 2)
+    empty = Basis.empty(rank, size)
+    unexplored = [_Explored(empty, empty, 0)] * len(problem.layout.hidden)
+    estimators |= sampled_estimators(problem, unexplored, empty, size)
+    return LinearPopulation(
+        problem, SaddlePoint(), estimators, Limit, tolerance=precision() ** 0.5 / 2
+    )

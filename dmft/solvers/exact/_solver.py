@@ -2,29 +2,37 @@
 
 import dataclasses
 import math
+from typing import cast
 
 import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray
 
-from ...equations._convolutional import image_kernels
+from ..._arrays import as_int
+from ...equations._convolutional import NOT_GAUSSIAN, image_kernels, is_gaussian
 from ...equations._kernels import Kernels
 from ...equations._lazy import initial_kernels
-from ...problem._arrays import as_int
-from ...problem._convolutions import image_shape
-from ...problem._networks import ConvNet, Network
+from ...networks._convolutional import ConvNet
+from ...networks._mlp import MLP
+from ...networks._network import Network, Stack
 from ...problem._problem import Problem
 from ...problem._status import Code, code_if
 from ...training._model import Model
 from ...training._record import Record
 from ...training._state import TrainState
 from .._budget import float_bytes, population_bytes, population_cost
-from .._checkpoint import SamplingDesign
-from .._second_order import Setting
 from .._sharding import is_spread
-from .._solver import Solver
-from ..limit._kernel_machine import KernelMachine
-from ..limit._solver import DEFAULT_REPLICAS
+from .._solver import (
+    DEFAULT_REPLICAS,
+    Solver,
+    check_known_kernels,
+    check_limit,
+    check_whole_record,
+    users_parts,
+)
+from ..checkpoints._checkpoint import SamplingDesign
+from ..derivatives._second_order import Setting
+from ..population._kernel_machine import KernelMachine
 from ._linear import EXACT_FLOW_TOLERANCE, coordinates, linear_population
 
 
@@ -54,13 +62,34 @@ class Exact(Solver):
         return dataclasses.replace(self, replicas=DEFAULT_REPLICAS) if self._exact else self
 
     def _capacity(self, problem: Problem) -> int:
-        moving = 16 * problem.network.depth * math.ceil(problem.num_outputs**0.5)
+        moving = 16 * len(problem.layout.layers) * math.ceil(problem.num_outputs**0.5)
         return self.rank or min(problem.trained, problem.x.shape[1] + 1) + moving
 
     def _enlarged(self, problem: Problem) -> "Exact":
         return dataclasses.replace(self, rank=2 * self._capacity(problem))
 
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
+        network, given = problem.network, problem.hyperparameters
+        if isinstance(network, ConvNet) and not is_gaussian(network):
+            raise ValueError(NOT_GAUSSIAN)
+        check_known_kernels(network, has_standard=False)
+        has_terms = given.weight_decay is not None or given.layer_rates is not None
+        if has_terms or record.checkpoint or problem.start is not None:
+            raise ValueError(
+                "Exact takes no `weight_decay` or `layer_rates`, and keeps no checkpoint: use "
+                "Causal, which also solves richness 0 and linear networks"
+            )
+        if record.samples or record.plasticity:
+            asked = "sample: use Causal for `Record(samples=)`"
+            asked = asked if record.samples else "count: use Causal for `Record(plasticity=True)`"
+            raise ValueError(f"Exact has no neurons to {asked}")
+        check_limit(problem, record, self._equations, 0)
+        if users_parts(problem):
+            raise ValueError(
+                "Exact holds no weights for a method or an optimiser to act on: use Causal"
+            )
+        check_whole_record(record)
+        super()._check(problem, record)
         idle = ("Exact has no replicas or samples to spread over the mesh, so it uses one device.",)
         return idle * (is_spread() and self._exact)
 
@@ -78,7 +107,12 @@ class Exact(Solver):
         if _linear(problem.network):
             rank = self._capacity(problem)
             return population_bytes(problem, record, coordinates(problem, rank), 1, rank)
-        return float_bytes() * max(4, 3 * problem.network.depth) * len(problem.x) * problem.trained
+        return (
+            float_bytes()
+            * max(4, 3 * len(problem.layout.layers))
+            * len(problem.x)
+            * problem.trained
+        )
 
     def _advice(self, problem: Problem, record: Record) -> str:
         return "Use fewer examples, or Causal, whose memory is linear in them."
@@ -111,11 +145,13 @@ class Exact(Solver):
 
 def _initial_kernels(problem: Problem) -> Kernels:
     if not isinstance(problem.network, ConvNet):
-        return initial_kernels(problem.network, problem.x, problem.x[: problem.trained])
-    images = problem.x.reshape(-1, *image_shape(problem.example_shape))
+        return initial_kernels(
+            cast(Stack, problem.network), problem.x, problem.x[: problem.trained]
+        )
+    images = problem.x.reshape(-1, *problem.example_shape)
     found = image_kernels(problem.network, images, images[: problem.trained])
     return Kernels(found.feature, None, found.ntk)  # type: ignore[arg-type]
 
 
 def _linear(network: Network) -> bool:
-    return network.activation.name == "linear" and not isinstance(network, ConvNet)
+    return isinstance(network, MLP) and network.activation.name == "linear"

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from ..._arrays import concrete_or_none, frozen
 from ...equations._saddle_point import SaddlePoint
-from ...problem._arrays import concrete_or_none, frozen
-from ...problem._networks import Network
+from ...networks._network import Network
 from ...problem._problem import phases_of
 from ...problem._tasks import Task
 from ...problem._training import GradientFlow, SteppedFlow, Training
 from ...results._solution import Solution
 from ...training._record import Record, timeline
+from .._causal import Causal
 from .._solver import Solver
-from ..causal._solver import Causal
 from ._solver import FixedPoint
 
 _FEWEST_STEPS = 16

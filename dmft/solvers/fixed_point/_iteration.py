@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ...equations._loops import repeat
+from ..._arrays import Outputs, Scalar
+from ..._loops import repeat
 from ...equations._order_parameters import OrderParameters, Window
 from ...equations._saddle_point import SaddlePoint, distance
-from ...problem._arrays import Scalar
-from ...problem._losses import Outputs
-from ..limit._kernel_machine import apply_kernel
+from ..population._kernel_machine import apply_kernel
 
 # From a time and an error signal to the outputs' velocity.
 TangentKernel = Callable[[Array, Outputs], Outputs]

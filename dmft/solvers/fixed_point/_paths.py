@@ -14,20 +14,21 @@ from jaxtyping import Array, Float, Int
 from ...equations._order_parameters import OrderParameters, Window
 from ...equations._saddle_point import Paths
 from ...equations._two_time import second_moment
-from ...methods._early_stopping import EarlyStopping
+from ...interpreters._limit import Limit
+from ...methods._terms import EarlyStopping
+from ...networks._network import Network
 from ...problem._batch import Batch
-from ...problem._networks import Network
 from ...problem._problem import Problem
 from ...problem._protocol import StepInfo
 from ...problem._status import Code, code_if
-from ...results._solution import TwoTime
+from ...results._recorded import TwoTime
 from ...rules._optimizer import Optimizer
 from ...training._model import Model, Observation, Run, inspect
 from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
 from ...training._step import Backpropagated, BatchStep, SignalOf
-from ..limit._population import Population
+from ..population._population import Population
 from ._iteration import Iteration, Progress
 from ._unrolled import past_size
 from ._whole_run import fixed_point
@@ -37,17 +38,15 @@ def solve_whole_run(population: Population, window: Window, rule: Iteration) -> 
     order, reached, progress = fixed_point(population.equations, window, rule)
     # Recomputed from the fixed point, so that every observable has its full derivative.
     new, paths = population.equations._average(order, window)
-    network = window.initial_network.network
-    return SolvedPaths(
-        population.problem, population, network, order.outputs, new, paths, reached, progress
-    )
+    given = window.neurons, order.outputs, new, paths, reached, progress
+    return SolvedPaths(population.problem, population, *given)
 
 
 class SolvedPaths(Model):
     """It has no parameters. Its state is the time along the paths, counted from the very start."""
 
     population: Population
-    network: Network  # with its kink smoothed
+    neurons: Limit
     driving_outputs: Float[Array, "time example output"]
     order: OrderParameters
     paths: Paths
@@ -69,10 +68,11 @@ class SolvedPaths(Model):
 
     def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
         problem, paths, time = self.problem, self.paths, state.model_state
-        h = [layer.preactivation[time, : problem.trained] for layer in paths.layers]
+        layers = jax.tree.map(lambda x: x[time, : problem.trained], paths.layers)
         g = [gradient[time, :, : problem.trained] for gradient in paths.gradients]
-        x = problem.x[: problem.trained]
-        seen = inspect(x, self.network, record, paths.outputs[time, : len(problem.x)], h, g)
+        inputs = [problem.x[: problem.trained], *(layer.features for layer in layers)]
+        outputs = paths.outputs[time, : len(problem.x)]
+        seen = inspect(self.neurons, record, outputs, layers, inputs, g)
         # Where not even the first window converged, there is nothing to observe at its start.
         unsolved = self.progress.failed & (jnp.maximum(time, 1) > self.reached)
         return dataclasses.replace(seen, code=code_if(unsolved, Code.NOT_CONVERGED))
@@ -86,9 +86,9 @@ class SolvedPaths(Model):
         two_time: TwoTime | None = None
         if record.two_time:
             rows, past = problem.rows("train"), past_size(problem)[0]
-            two_time = _two_time(self.network, self.order, self.paths, rows, past)
+            two_time = _two_time(problem.network, self.order, self.paths, rows, past)
             two_time = jax.tree.map(lambda x: x + jnp.where(run.status.ok, 0, jnp.nan), two_time)
-        ntk = self.population.initial_ntk(record) if problem.network.depth == 1 else None
+        ntk = self.population.initial_ntk(record) if len(problem.layout.layers) == 1 else None
         return Run(
             run.observations, run.status, run.stats | self.progress.stats, None, two_time, ntk
         )

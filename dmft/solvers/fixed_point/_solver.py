@@ -7,27 +7,43 @@ import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray
 
+from ..._arrays import as_int, flag, precision, unreachable
 from ...equations._order_parameters import OrderParameters, Window
-from ...equations._saddle_point import SaddlePoint
-from ...problem._arrays import as_int, flag, precision, unreachable
+from ...equations._saddle_point import NO_VELOCITY_ON_KERNELS, SaddlePoint
+from ...interpreters._limit import Limit
+from ...networks._convolutional import ConvNet
+from ...networks._network import Network, Stack
 from ...problem._assembly import assemble
 from ...problem._checks import check
-from ...problem._networks import Network
 from ...problem._problem import Problem
 from ...problem._tasks import Task
-from ...problem._training import GradientDescent, above_zero
+from ...problem._training import GradientDescent, GradientFlow, SteppedFlow, above_zero
 from ...training._model import Model
 from ...training._record import Record
 from ...training._state import TrainState
-from .._budget import float_bytes, population_bytes, population_cost, refuse_if_too_large
-from .._capabilities import TWO_TIME, WINDOWS, Request, check_capabilities, in_cheapest_space
-from .._checkpoint import SamplingDesign
+from .._budget import (
+    float_bytes,
+    population_bytes,
+    population_cost,
+    population_draw_cost,
+    refuse_if_too_large,
+)
 from .._refine import as_sampling_tolerance
-from .._sampling import as_key, principal_directions
-from .._solver import as_equations
-from ..limit._inputs import draw_outer_layers
-from ..limit._population import Population
-from ..limit._solver import DEFAULT_REPLICAS, DEFAULT_SAMPLES, SamplingSolver
+from .._solver import (
+    DEFAULT_REPLICAS,
+    DEFAULT_SAMPLES,
+    Solver,
+    as_equations,
+    check_known_kernels,
+    check_limit,
+    check_whole_record,
+    in_cheapest_space,
+    users_parts,
+)
+from ..checkpoints._checkpoint import SamplingDesign
+from ..population._neurons import draw_outer, sampling_design
+from ..population._population import Population
+from ..population._sampling import as_key, principal_directions
 from ._iteration import Iteration
 from ._paths import solve_whole_run
 from ._unrolled import past_size, unroll
@@ -37,7 +53,7 @@ from ._windows import Windowed
 _USUAL_ITERATIONS = 8
 
 
-class FixedPoint(SamplingSolver):
+class FixedPoint(Solver):
     """The infinite-width limit as the papers find it: run the neurons under a guess of the order
     parameters, average them into a new guess, and repeat. `Causal` gives the same answer sooner;
     choose this one to study the equations, or for two-time kernels and responses.
@@ -121,17 +137,16 @@ class FixedPoint(SamplingSolver):
         problem = in_cheapest_space(assemble(network, checked, in_steps), self.equations)
         record = Record(two_time=True)
         # The caller calls the equations, whatever they override, and they refuse what they must.
-        check_capabilities(TWO_TIME, Request(problem, record, SaddlePoint()))
-        self._check(problem, record)
+        dataclasses.replace(self, equations=SaddlePoint())._check(problem, record)
         refuse_if_too_large(self._working_bytes(problem, record), self._advice(problem, record))
         key = jax.random.fold_in(as_key(key), 0)
         directions = principal_directions(problem.x[: problem.trained])
-        outer_layers = draw_outer_layers(problem, directions, self.samples, key)
-        window = whole_window(problem, unroll(problem.for_replica(key)), outer_layers, key)
+        estimators = draw_outer(problem, directions, self.samples, key)
+        window = whole_window(problem, unroll(problem.for_replica(key)), estimators, key)
         return dataclasses.replace(lazy_guess(self.equations, window), ntk=None), window
 
     def _rule(self, problem: Problem, record: Record) -> Iteration:
-        tolerance = self.residual_tolerance or (1e-4 if problem.network.depth == 1 else 1e-3)
+        tolerance = self.residual_tolerance or (1e-4 if len(problem.layout.layers) == 1 else 1e-3)
         whole_run = max(1, sum(problem.steps) + past_size(problem)[0])
         if _two_time(problem, record):
             window, longest = self.window or whole_run, whole_run
@@ -143,33 +158,62 @@ class FixedPoint(SamplingSolver):
     def _trains_as_it_draws(self, problem: Problem, record: Record) -> bool:
         return _two_time(problem, record)
 
-    def _column(self, problem: Problem, record: Record) -> str:
-        return TWO_TIME if _two_time(problem, record) else WINDOWS
-
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
-        super()._check(problem, record)
-        if _two_time(problem, record) and problem.start and problem.start.schedule is None:
+        network, goes_on = problem.network, record.checkpoint or problem.start is not None
+        if goes_on and isinstance(problem.training, GradientFlow | SteppedFlow):
+            raise ValueError(
+                "FixedPoint takes GradientFlow only as a whole, with no checkpoint or `start`: "
+                "train all the tasks in one solve, or use Causal"
+            )
+        if isinstance(network, ConvNet):
+            raise ValueError(
+                "FixedPoint covers fully connected networks only: use Causal, or train this "
+                f"{type(network).__name__} with dmft.FiniteWidth"
+            )
+        check_known_kernels(network, has_standard=not _two_time(problem, record))
+        check_limit(problem, record, self.equations, self.samples)
+        if _two_time(problem, record):
+            self._check_two_time(problem, record, goes_on)
+        assert isinstance(network, Stack)
+        deep = len(problem.layout.layers) > 1
+        least = precision() * (200 if deep else 8)
+        if self.residual_tolerance is not None and self.residual_tolerance < least:
+            raise unreachable("residual_tolerance", self.residual_tolerance, least)
+        if deep and network.activation.kinked:
+            return (
+                "Responses need a second derivative, so FixedPoint solves a smoothed "
+                f"{network.activation.name} activation at depth, over {SMOOTHING:.0%} of "
+                "the initial RMS field. Causal takes the kink as it is.",
+            )
+        return ()
+
+    def _check_two_time(self, problem: Problem, record: Record, goes_on: bool) -> None:
+        if problem.draws and goes_on:
+            raise ValueError(
+                "On two-time kernels all replicas go on from one list of steps: give the training "
+                "a `seed`, or use Causal"
+            )
+        if users_parts(problem):
+            raise ValueError(
+                "Two-time kernels hold no weights for a method or an optimiser: use Causal"
+            )
+        if self.equations._overrides("velocity") and problem.layout.hidden:
+            raise ValueError(NO_VELOCITY_ON_KERNELS)
+        check_whole_record(record)
+        if problem.start and problem.start.schedule is None:
             raise ValueError(
                 "Two-time kernels span all of training, so they go on only from a `start` that "
                 "FixedPoint solved on them too"
             )
-        deep = problem.network.depth > 1
-        least = precision() * (200 if deep else 8)
-        if self.residual_tolerance is not None and self.residual_tolerance < least:
-            raise unreachable("residual_tolerance", self.residual_tolerance, least)
-        if deep and problem.network.activation.kinked:
-            return (
-                "Responses need a second derivative, so FixedPoint solves a smoothed "
-                f"{problem.network.activation.name} activation at depth, over {SMOOTHING:.0%} of "
-                "the initial RMS field. Causal takes the kink as it is.",
-            )
-        return ()
+
+    def _draw_cost(self, problem: Problem, record: Record) -> float:
+        return population_draw_cost(problem, self.samples)
 
     def _bytes(self, problem: Problem, record: Record) -> float:
         if not _two_time(problem, record):
             whole_phases = dataclasses.replace(problem, minibatches=None)
             return 2 * population_bytes(whole_phases, record, self.samples, self.replicas, 0)
-        depth, outputs = problem.network.depth, problem.num_outputs
+        depth, outputs = len(problem.layout.layers), problem.num_outputs
         steps, examples = past_size(problem)
         points = (len(problem.x) + examples) * (sum(problem.steps) + steps + 1)
         kernels = (points * (1 + outputs)) ** 2
@@ -180,7 +224,7 @@ class FixedPoint(SamplingSolver):
     def _advice(self, problem: Problem, record: Record) -> str:
         if not _two_time(problem, record):
             return super()._advice(problem, record)
-        instead = "leave `two_time` out" if problem.network.depth == 1 else "use Causal"
+        instead = "leave `two_time` out" if len(problem.layout.layers) == 1 else "use Causal"
         return (
             f"FixedPoint keeps two-time kernels for {len(problem.x):,} examples × "
             f"{sum(problem.steps):,} steps. Use fewer of either; or to need none, {instead}."
@@ -191,11 +235,11 @@ class FixedPoint(SamplingSolver):
         if not _two_time(problem, record):
             return _USUAL_ITERATIONS * population_cost(whole_phases, self.samples, 0)
         values = len(problem.x) * (1 + problem.num_outputs)
-        steps, depth = sum(problem.steps) + past_size(problem)[0], problem.network.depth
+        steps, depth = sum(problem.steps) + past_size(problem)[0], len(problem.layout.layers)
         return _USUAL_ITERATIONS * self.samples * values * depth**2 * (values * steps + 200)
 
     def _design(self, problem: Problem, record: Record, key: PRNGKeyArray) -> SamplingDesign:
-        design = super()._design(problem, record, key)
+        design = sampling_design(problem, key)
         if not _two_time(problem, record):
             return design
         return SamplingDesign(
@@ -215,12 +259,12 @@ class FixedPoint(SamplingSolver):
         if schedule is not None and problem.draws:
             schedule = unroll(problem)
         everything = problem if schedule is None else dataclasses.replace(problem, x=schedule.x)
-        outer_layers = draw_outer_layers(everything, design.directions, self.samples, key)
-        population = Population(problem, self.equations, outer_layers, earlier=earlier)
+        estimators = draw_outer(everything, design.directions, self.samples, key)
+        population = Population(problem, self.equations, estimators, Limit, earlier)
         if schedule is None:
             return Windowed(problem, population, rule)
-        return solve_whole_run(population, whole_window(problem, schedule, outer_layers, key), rule)
+        return solve_whole_run(population, whole_window(problem, schedule, estimators, key), rule)
 
 
 def _two_time(problem: Problem, record: Record) -> bool:
-    return problem.network.depth > 1 or record.two_time or past_size(problem)[1] > 0
+    return len(problem.layout.layers) > 1 or record.two_time or past_size(problem)[1] > 0

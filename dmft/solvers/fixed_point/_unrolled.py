@@ -4,7 +4,7 @@ They span the whole past, so their checkpoint is this schedule itself: going on 
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..._arrays import Outputs, Scalar
 from ...equations._lazy import typical_field
-from ...problem._arrays import Scalar
+from ...networks._network import Stack
 from ...problem._batch import Batch
-from ...problem._losses import Head, Loss, Outputs
+from ...problem._losses import Head, Loss
 from ...problem._problem import Problem
 from ...problem._protocol import Hyperparameters, StepInfo
 
@@ -73,7 +74,7 @@ def unroll(problem: Problem) -> UnrolledSchedule:
         weights,
         blank.at[members].set(1) > 0,
         dataclasses.replace(infos, rate=infos.rate.at[-1].set(0)),
-        typical_field(problem.network, problem.x[: problem.trained]),
+        typical_field(cast(Stack, problem.network), problem.x[: problem.trained]),
     )
     start = problem.start
     if start is None:

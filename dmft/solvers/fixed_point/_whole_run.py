@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -11,19 +11,23 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from ...equations._dynamics import InitialNetwork
+from ..._arrays import Scalar, frozen, root
+from ..._loops import zeros
 from ...equations._kernels import with_outputs
 from ...equations._lazy import initial_kernels
-from ...equations._loops import zeros
 from ...equations._order_parameters import Noise, OrderParameters, TwoTimeKernels, Window
 from ...equations._saddle_point import SaddlePoint
-from ...problem._activations import blunted
-from ...problem._arrays import Scalar, frozen, root
+from ...estimators._estimator import Estimator
+from ...estimators._two_time import KernelMemory
+from ...interpreters._limit import Limit
+from ...networks._activations import blunted
+from ...networks._layout import RETAINED
+from ...networks._network import Stack
 from ...problem._problem import Problem
 from ...rules._optimizer import optimizer_of
-from .._sampling import normal, signs
-from ..limit._inputs import InputOutputLayers
-from ..limit._kernel_machine import apply_kernel
+from ..population._kernel_machine import apply_kernel
+from ..population._sampling import normal, signs
+from ..population._weights import scale_of, weights_of
 from ._iteration import Iteration, Progress, converge, precondition, update
 from ._unrolled import UnrolledSchedule, past_size
 
@@ -32,16 +36,23 @@ SMOOTHING, _BENDING = 0.05, 0.3
 
 
 def whole_window(
-    problem: Problem, schedule: UnrolledSchedule, outer_layers: InputOutputLayers, key: PRNGKeyArray
+    problem: Problem, schedule: UnrolledSchedule, outer: dict[str, Estimator], key: PRNGKeyArray
 ) -> Window:
-    network = problem.network
+    network = cast(Stack, problem.network)
     if network.depth > 1 and network.activation.kinked:
         size = schedule.field_size
         activation = blunted(network.activation, SMOOTHING * size, _BENDING * size)
         network = eqx.tree_at(lambda n: n.activation, network, activation)
     (examples, outputs), times = schedule.batch.targets.shape, len(schedule.weights)
-    samples, decays = outer_layers.samples, schedule.infos.hyperparameters.weight_decay is not None
-    start = outer_layers.unlearned(0, decays)
+    decays = schedule.infos.hyperparameters.weight_decay is not None
+    outer = {name: estimator.on(jnp.arange(examples)) for name, estimator in outer.items()}
+    first = [outer[name] for name in problem.layout.sites[0].names if name in outer]
+    initial = functools.reduce(jnp.add, (part.initial(schedule.x) for part in first))
+    for site in problem.layout.hidden:  # each step fills these from the order parameters
+        scale = scale_of(site, weights_of(problem)[site.name])
+        outer[site.name] = KernelMemory(scale, jnp.ones(()), *[jnp.zeros((1, 0))] * 4)
+    samples, start = initial.shape[1], {name: one.zeros() for name, one in outer.items()}
+    start |= {RETAINED: jnp.ones(network.depth + 1)} if decays else {}
 
     def noise(key: PRNGKeyArray) -> Noise:
         keys = jax.random.split(key, 4)
@@ -52,17 +63,9 @@ def whole_window(
             signs(keys[3], times, outputs, examples, samples),
         )
 
-    indices = jnp.arange(examples)
     optimizer = optimizer_of(problem, hyperparameters=schedule.infos.hyperparameters)
     return Window(
-        initial_network=InitialNetwork(
-            network,
-            outer_layers.coupling(indices),
-            (),
-            (outer_layers.initial(indices),),
-            outer_layers.readout,
-            outer_layers.biases,
-        ),
+        neurons=Limit(network, problem.layout, outer, schedule.x, untrained={0: initial}),
         start=start,
         optimizer=optimizer,
         optimizer_state=optimizer.init(start),
@@ -73,14 +76,13 @@ def whole_window(
         scale=problem.target_scale,
         trained=schedule.trained,
         noise=tuple(map(noise, jax.random.split(jax.random.fold_in(key, 1), network.depth - 1))),
-        x=schedule.x,
         most_trained=max(problem.members.shape[1], past_size(problem)[1]),
     )
 
 
 def lazy_guess(equations: SaddlePoint, window: Window) -> OrderParameters:
     """The order parameters of a network whose kernels never move."""
-    lazy = initial_kernels(window.initial_network.network, window.x, window.x)
+    lazy = initial_kernels(window.network, window.neurons.x, window.neurons.x)
     times, (examples, outputs) = len(window.rates), window.batch.targets.shape
     still = jnp.zeros((times, examples, outputs))
     guess = precondition(equations, window, still, still, lambda _, s: apply_kernel(lazy.ntk, s))

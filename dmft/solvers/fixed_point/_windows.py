@@ -2,21 +2,20 @@
 
 import dataclasses
 import functools
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from ...equations._dynamics import Neurons, forward
-from ...equations._kernels import sample_kernels
-from ...equations._loops import when
+from ..._arrays import Outputs, Scalar, frozen
+from ..._loops import when
+from ...equations._kernels import kernels_of
 from ...equations._order_parameters import OrderParameters, Window
-from ...methods._evaluator import Passes
-from ...problem._arrays import Scalar, frozen
+from ...interpreters._limit import Limit
+from ...interpreters._passes import BatchNetwork, ForwardPass
 from ...problem._batch import Batch
-from ...problem._losses import Outputs
 from ...problem._protocol import StepInfo
 from ...problem._status import Code, code_if
 from ...rules._optimizer import Optimizer
@@ -25,12 +24,15 @@ from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
 from ...training._step import Backpropagated, BatchStep, SignalOf
-from ..limit._kernel_machine import apply_kernel
-from ..limit._population import Population, PopulationStep
+from ..population._kernel_machine import apply_kernel
+from ..population._population import Population, PopulationStep
 from ._iteration import Iteration, Progress, TangentKernel, converge, precondition, update
 
 # Past so many examples × outputs, the NTK is applied through the neurons and never formed.
 _LARGEST_KERNEL = 512
+
+
+_NO_BASES: dict[str, Any] = dict(bases={})  # the state of a population with one layer
 
 
 class _SolvedWindow(eqx.Module):
@@ -59,22 +61,22 @@ class Windowed(Model):
         return dataclasses.replace(self.population.start(), model_state=ahead)
 
     def enter(self, state: TrainState, batch: Batch) -> tuple[BatchStep, TrainState]:
-        batch_step, entered = self.population.enter(TrainState(state.parameters, ()), batch)
+        batch_step, entered = self.population.enter(TrainState(state.parameters, _NO_BASES), batch)
         windowed = _WindowedStep(batch, batch_step.equations, batch_step, self.rule)
         return windowed, dataclasses.replace(state, parameters=entered.parameters)
 
     def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
-        return self.population.observe(TrainState(state.parameters, ()), record, rows)
+        return self.population.observe(TrainState(state.parameters, _NO_BASES), record, rows)
 
     def failure(self, state: TrainState) -> Int[Array, ""]:
         return code_if(state.model_state.progress.failed, Code.NOT_CONVERGED)
 
     def finish(self, run: Run, state: TrainState, record: Record) -> Run:
-        kept = run.state and dataclasses.replace(run.state, model_state=())
+        kept = run.state and dataclasses.replace(run.state, model_state=_NO_BASES)
         run = dataclasses.replace(
             run, stats=run.stats | state.model_state.progress.stats, state=kept
         )
-        return self.population.finish(run, TrainState(state.parameters, ()), record)
+        return self.population.finish(run, TrainState(state.parameters, _NO_BASES), record)
 
 
 class _WindowedStep(BatchStep):
@@ -84,8 +86,8 @@ class _WindowedStep(BatchStep):
     def batch_at(self, info: StepInfo) -> Batch:
         return self.inner.population.problem.batch_at(info.phase, info.step)
 
-    def passes(self, model_state: PyTree) -> Passes:
-        return self.inner.passes(())
+    def network(self, model_state: PyTree) -> BatchNetwork:
+        return self.inner.entered
 
     def leave(self, state: TrainState) -> TrainState:
         return self.inner.leave(state)
@@ -94,7 +96,7 @@ class _WindowedStep(BatchStep):
         self, state: TrainState, signal_of: SignalOf, info: StepInfo | None
     ) -> Backpropagated:
         assert info is not None
-        own = dataclasses.replace(state, model_state=())
+        own = dataclasses.replace(state, model_state=_NO_BASES)
         inner, start = frozen((self.inner, own))
 
         def is_spent(ahead: _SolvedWindow) -> Array:
@@ -133,7 +135,7 @@ def _solve_window(
     batches = eqx.filter_vmap(lambda step: problem.batch_at(now.phase, step))(times)
     infos = problem.step_info(jnp.full_like(times, now.phase), times)
     window = Window(
-        initial_network=batch_step.initial_network,
+        neurons=cast(Limit, batch_step.entered),
         start=start.parameters,
         optimizer=batch_step.population.optimizer(),
         optimizer_state=start.optimizer_state,
@@ -142,17 +144,16 @@ def _solve_window(
         infos=infos,
         length=length,
         scale=problem.target_scale,
-        x=problem.x[batch_step.batch.indices],
         trained=jnp.ones(batches.weights.shape, bool),
         kept=batches.kept,
     )
-    neurons = forward(batch_step.initial_network, start.parameters)
+    neurons = batch_step.entered.forward(start.parameters)
     ntk = _tangent_kernel(
         batch_step, neurons, window.info_at(jnp.int32(0)).hyperparameters.layer_rates
     )
 
     # With no signal the outputs would stay as they are, so this guess is the lazy extrapolation.
-    still = jnp.broadcast_to(neurons.outputs(), (len(times), *batch_step.batch.targets.shape))
+    still = jnp.broadcast_to(neurons.outputs, (len(times), *batch_step.batch.targets.shape))
     guess = OrderParameters(precondition(equations, window, still, jnp.zeros_like(still), ntk))
     step = functools.partial(update, equations, window, ntk=ntk)
     attempt = converge(step, guess, rule, abort_early=rule.adapt & (length > 1))
@@ -163,30 +164,19 @@ def _solve_window(
 
 
 def _tangent_kernel(
-    batch_step: PopulationStep, neurons: Neurons, layer_rates: Array | None
+    batch_step: PopulationStep, neurons: ForwardPass, layer_rates: Array | None
 ) -> TangentKernel:
     """Return the NTK as the window opens."""
     problem, equations = batch_step.population.problem, batch_step.population.equations
     if problem.optimizer is not None:  # its steps follow no NTK, so the iteration is plain
         return lambda _, signal: jnp.zeros_like(signal)
     if batch_step.batch.targets.size <= _LARGEST_KERNEL:
-        x, features = problem.x[batch_step.batch.indices], [neurons.layers[0].features]
-        ntk = sample_kernels(
-            problem.network,
-            x,
-            features,
-            neurons.gradients(),
-            per_output=True,
-            layer_rates=layer_rates,
-        ).ntk
+        ntk = kernels_of(neurons, per_output=True, layer_rates=layer_rates).ntk
         return lambda _, signal: apply_kernel(ntk, signal)
-
-    _, push = jax.linearize(
-        lambda p: forward(batch_step.initial_network, p).outputs(), neurons.parameters
-    )
+    _, push = jax.linearize(lambda p: batch_step.entered.forward(p).outputs, neurons.parameters)
     _, pull = jax.linearize(
-        lambda signal: equations.velocity(neurons, signal, neurons.gradients(signal)),
+        lambda signal: equations._velocity(neurons, neurons.backward(signal)),
         jnp.zeros_like(batch_step.batch.targets),
     )
     factors = jnp.ones(2) if layer_rates is None else layer_rates
-    return lambda _, signal: push(pull(signal).by_layer(factors))
+    return lambda _, signal: push(problem.layout.by_layer(pull(signal), factors))

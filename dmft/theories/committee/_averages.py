@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..._arrays import divide, root
 from ...equations._gaussian import moments
-from ...problem._activations import as_activation
-from ...problem._arrays import divide, root
+from ...networks._activations import as_activation
 
 Square = Float[Array, "field field"]
 

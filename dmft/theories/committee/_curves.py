@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from ...problem._arrays import Numbers, concrete_or_none, contract, covariance, divide, real, root
+from ..._arrays import Numbers, concrete_or_none, contract, covariance, divide, real, root
 from .._time import Times, as_times, integrate, required
 from ._equations import Folding, Gaussian, Manifold, errors
 from ._setting import Machine, joint, machine

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from ..._arrays import contract
 from ...equations._gaussian import normal_quadrature
-from ...problem._arrays import contract
 from ._averages import pairs, quadruples
 from ._setting import Machine, joint
 

@@ -8,16 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ...problem._activations import Activation, as_activation
-from ...problem._arrays import (
-    Numbers,
-    Scalar,
-    concrete_or_none,
-    covariance,
-    real,
-    scalar,
-    unknown_name,
-)
+from ..._arrays import Numbers, Scalar, concrete_or_none, covariance, real, scalar, unknown_name
+from ...networks._activations import Activation, as_activation
 from ._averages import SCALES
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from ...problem._arrays import Numbers, as_int, contract, root
-from ...solvers._sampling import normal
+from ..._arrays import Numbers, as_int, contract, root
+from ...solvers.population._sampling import normal
 from .._time import Times, as_times, replicated, stepped
 from ._averages import activate
 from ._curves import UNSTABLE, Curve, checked, observed

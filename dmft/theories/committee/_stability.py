@@ -6,15 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ...problem._arrays import (
-    Numbers,
-    Scalar,
-    as_int,
-    concrete_or_none,
-    contract,
-    covariance,
-    scalar,
-)
+from ..._arrays import Numbers, Scalar, as_int, concrete_or_none, contract, covariance, scalar
 from ._equations import Gaussian, errors
 from ._setting import Machine, Setting, joint, machine
 

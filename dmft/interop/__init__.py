@@ -1,0 +1,1 @@
+"""Networks from the modules of PyTorch, Flax and Equinox."""

@@ -1,1 +1,0 @@
-"""The limit, solved in time order."""

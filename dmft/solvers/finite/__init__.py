@@ -1,1 +1,0 @@
-"""Real networks, trained by autodiff."""

@@ -1,1 +1,0 @@
-"""Models of the infinite-width limit, which Causal, FixedPoint and Exact share."""

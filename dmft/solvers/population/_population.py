@@ -1,0 +1,266 @@
+"""A population of neurons, trained in time order: a real network, or one replica of the limit."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from ..._arrays import Arrays
+from ...equations._kernels import Kernels, feature_kernels, kernels_of
+from ...equations._saddle_point import SaddlePoint
+from ...equations._velocity import FreeBias
+from ...estimators._basis import Basis, grow_all
+from ...estimators._estimator import Estimator
+from ...estimators._examples import Coefficients
+from ...estimators._matrices import Conditioned
+from ...interpreters._limit import Limit
+from ...interpreters._passes import BatchNetwork, ForwardPass
+from ...interpreters._real import Real, plain_pass
+from ...networks._layout import RETAINED, Layout
+from ...problem._batch import Batch
+from ...problem._protocol import StepInfo
+from ...problem._status import Code, code_if
+from ...rules._optimizer import Optimizer, optimizer_of
+from ...training._model import Model, Observation, Run, in_blocks, inspect
+from ...training._probe import Rows
+from ...training._record import Record
+from ...training._state import TrainState
+from ...training._step import Backpropagated, BatchStep, SignalOf
+from ._control import is_correctable
+from ._resume import resumed
+
+# Batch norm at a record takes its means from so many of the last examples, under the present
+# weights. Running averages would lag, and 1/γ makes that noise exceed a lazy network's outputs.
+REMEMBERED = 256
+
+
+class Population(Model):
+    """Its estimators say how its weights are held, and its interpreter how it is run.
+
+    Its state is a dict of what it needs among: the `bases` of its low-rank matrices, the `recent`
+    examples and which of them are `counted`, and the number of `draws` of noise so far.
+    """
+
+    equations: SaddlePoint
+    estimators: dict[str, Estimator]
+    interpreter: type[BatchNetwork] = eqx.field(static=True)
+    earlier: TrainState | None = None  # where its checkpoint left it
+    key: PRNGKeyArray | None = None  # of its noise
+    is_limit: bool = eqx.field(static=True, default=True)
+    tolerance: float = eqx.field(static=True, default=0.0)  # of its bases
+
+    @property
+    def starts_at_zero(self) -> bool:
+        return super().starts_at_zero and (self.is_limit or self.problem.network._is_centred)
+
+    def optimizer(self) -> Optimizer:
+        holds = self.interpreter is Real
+        return optimizer_of(
+            self.problem, self.estimators, is_limit=self.is_limit, holds_initial=holds
+        )
+
+    def start(self) -> TrainState:
+        problem, layout = self.problem, self.problem.layout
+        parameters = {name: estimator.zeros() for name, estimator in self.estimators.items()}
+        if self.interpreter is Limit and problem.hyperparameters.weight_decay is not None:
+            parameters[RETAINED] = jnp.ones(len(layout.layers) + 1)
+        held = {name: getattr(one, "basis", None) for name, one in self.estimators.items()}
+        own: dict[str, Any] = dict(bases={name: basis for name, basis in held.items() if basis})
+        if layout.has_noise:
+            own["draws"] = jnp.zeros((), jnp.int32)
+        if layout.has_batch_means:
+            blank = jnp.zeros((REMEMBERED, *problem.example_shape)), jnp.zeros(REMEMBERED, bool)
+            own |= zip(("recent", "counted"), blank, strict=True)
+            own = self.remember(own, problem.batch(jnp.int32(0)))
+        fresh = TrainState(parameters, own)
+        return fresh if self.earlier is None else resumed(problem, self.earlier, fresh)
+
+    def network(
+        self, model_state: PyTree, rows: Int[Array, " example"], **more: Any
+    ) -> BatchNetwork:
+        """Return the network on these examples. It is yet to be `prepared`."""
+        problem, estimators = self.problem, {n: one.on(rows) for n, one in self.estimators.items()}
+        if self.equations._overrides("velocity"):
+            estimators["output_bias"] = FreeBias(**vars(estimators["output_bias"]))
+        batch = self.interpreter(
+            problem.network, problem.layout, estimators, problem.inputs(rows), **more
+        )
+        return self.with_bases(batch, model_state)
+
+    def with_bases(self, batch: BatchNetwork, model_state: PyTree) -> BatchNetwork:
+        held, bases = batch.estimators, model_state["bases"].items()
+        return batch.with_estimators({n: dataclasses.replace(held[n], basis=b) for n, b in bases})  # type: ignore[call-arg]
+
+    def enter(self, state: TrainState, batch: Batch) -> tuple["PopulationStep", TrainState]:
+        network = self.network(state.model_state, batch.indices, counted=batch.weights > 0)
+        network, name = network.prepared(), self.problem.layout.sites[0].name
+        first, earlier = network.estimators[name], state.parameters[name]
+        # Other terms, a user's too, act on all that was learned: none of it can be set aside.
+        plain = self.problem.plain and type(self.equations) is SaddlePoint
+        if not (plain and isinstance(first, Coefficients)):
+            return PopulationStep(batch, self.equations, self, network, None), state
+        network = network.with_estimators({name: first.focused(batch.indices, earlier)})
+        own = state.parameters | {name: network.estimators[name].zeros()}
+        step = PopulationStep(batch, self.equations, self, network, earlier)
+        return step, dataclasses.replace(state, parameters=own)
+
+    def explore(self, network: BatchNetwork, state: TrainState) -> PyTree:
+        """Return the model's state for the next forward and backward pass."""
+        own = state.model_state
+        return own | dict(draws=own["draws"] + 1) if "draws" in own else own
+
+    def grow(self, model_state: PyTree, neurons: ForwardPass) -> PyTree:
+        """Return the model's state with bases that span these features."""
+        sites, bases = self.problem.layout.sites, model_state["bases"]
+        inputs = {site.name: x for site, x in zip(sites, neurons.inputs, strict=True)}
+        grown = grow_all([*bases.values()], [inputs[name] for name in bases], self.tolerance)
+        return model_state | dict(bases=dict(zip(bases, grown, strict=True)))
+
+    def remember(self, model_state: PyTree, batch: Batch) -> PyTree:
+        if "recent" not in model_state:
+            return model_state
+        spread = slice(None, None, -(-len(batch.indices) // REMEMBERED))
+        new = dict(
+            recent=self.problem.inputs(batch.indices[spread]), counted=batch.weights[spread] > 0
+        )
+        # A full batch replaces the last one, which may be of another task.
+        counted = model_state["counted"] & (self.problem.minibatches is not None)
+        old = model_state | dict(counted=counted)
+        return old | {name: jnp.concatenate([x, old[name]])[:REMEMBERED] for name, x in new.items()}
+
+    def neurons(self, state: TrainState, rows: Int[Array, " example"]) -> ForwardPass:
+        """Run the network as a record does. Under batch norm, the recent examples follow `rows`."""
+        own, summary = state.model_state, self.earlier and self.earlier.summary
+        network = self.network(own, rows)
+        if "recent" not in own:
+            return network.prepared().forward(state.parameters)
+        network = dataclasses.replace(network, counted=jnp.zeros(len(rows), bool))
+        if summary and self.problem.is_idle:  # a file may have left the recent examples out
+            network = dataclasses.replace(network, means=summary["initial_means"]).prepared()
+            return dataclasses.replace(network, means=summary["means"]).forward(state.parameters)
+        x = jnp.concatenate([network.x, own["recent"]])
+        counted = jnp.concatenate([jnp.zeros(len(rows), bool), own["counted"]])
+        return (
+            dataclasses.replace(network, x=x, counted=counted).prepared().forward(state.parameters)
+        )
+
+    def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
+        layout = self.problem.layout
+        block = examples_at_once(layout)
+        outputs = in_blocks(
+            lambda r: self.neurons(state, r).outputs[: len(r)], rows.evaluated, block
+        )
+        if not record._inspects:
+            return Observation(outputs)
+        if layout.is_flat:
+            neurons = self.neurons(state, rows.inspected)
+            given = neurons.layers, neurons.inputs, neurons.gradients()
+            return inspect(neurons.batch, record, outputs, *given)
+
+        # Over positions, G and the NTK would be too large. Samples of h are at the central one.
+        def look(rows: Array) -> PyTree:
+            layers = self.neurons(state, rows).layers
+            fields = [layer.preactivation[..., : record.samples] for layer in layers]
+            central = [h[:, *(extent // 2 for extent in h.shape[1:-1])] for h in fields]
+            features = [layer.features for layer in layers] * record.kernels
+            return jax.tree.map(lambda x: x[: len(rows)], (central, features))
+
+        central, features = in_blocks(look, rows.inspected, block)
+        kernels = Kernels(feature_kernels(features), None, None) if features else None  # type: ignore[arg-type]
+        return Observation(outputs, kernels, jnp.stack(central) if record.samples else None)
+
+    def failure(self, state: TrainState) -> Int[Array, ""]:
+        full = [basis.exhausted for basis in self._bases(state)]
+        return code_if(jnp.any(jnp.array(full, bool)), Code.RANK_EXHAUSTED)
+
+    def finish(self, run: Run, state: TrainState, record: Record) -> Run:
+        kept = run.state and dataclasses.replace(run.state, summary=self._summary(state) or None)
+        stats, ntk = run.stats | self._ranks(state), self.initial_ntk(record)
+        return dataclasses.replace(run, stats=stats, state=kept, initial_ntk=ntk)
+
+    def _summary(self, state: TrainState) -> dict[str, PyTree]:
+        """Return what a checkpoint needs of the examples in order to predict without them."""
+        own, hidden = (
+            state.model_state,
+            [self.estimators[s.name] for s in self.problem.layout.hidden],
+        )
+        if "recent" in own:
+            network = self.network(own, jnp.zeros(1, int), counted=own["counted"])
+            network = dataclasses.replace(network, x=own["recent"])
+            trained, initial = plain_pass(network, state.parameters), plain_pass(network, {})
+            return dict(means=trained.means, initial_means=initial.means)
+        matrices = [getattr(estimator, "matrix", None) for estimator in hidden]
+        known = [matrix.directions for matrix in matrices if isinstance(matrix, Conditioned)]
+        return dict(directions=jnp.stack(known)) if known else {}
+
+    def initial_ntk(self, record: Record) -> Float[Array, "example output trained output"] | None:
+        """Return the population's own NTK before training, if the lazy correction wants it."""
+        problem = self.problem
+        if not (self.is_limit and is_correctable(problem)) or record._is_partial:
+            return None
+        neurons = self.neurons(self.start(), jnp.arange(len(problem.x)))
+        return kernels_of(neurons, per_output=True, columns=problem.trained).ntk
+
+    def _ranks(self, state: TrainState) -> dict[str, Array]:
+        """For each hidden matrix, its rank and the largest remainder that it left out."""
+        hidden, bases = self.problem.layout.hidden, self._bases(state)
+        if not hidden or self.interpreter is Real:
+            return {}
+        full = [len(state.parameters[site.name]) for site in hidden]
+        found = dict(
+            rank=jnp.array([basis.rank for basis in bases] or full),
+            truncated=jnp.array([basis.truncated for basis in bases] or [0.0] * len(hidden)),
+        )
+        return {name: x.reshape(len(hidden), -1).max(axis=1) for name, x in found.items()}
+
+    def _bases(self, state: TrainState) -> list[Basis]:
+        held = [state.model_state["bases"].get(site.name) for site in self.problem.layout.hidden]
+        return jax.tree.leaves(held, is_leaf=lambda part: isinstance(part, Basis))
+
+
+def examples_at_once(layout: Layout) -> int:
+    """Each block of a record runs the recent examples again, so with them it is larger."""
+    return 256 if layout.is_flat else 1024
+
+
+class PopulationStep(BatchStep):
+    """With `earlier`, the first layer's parameters are only what this batch has added to it."""
+
+    population: Population
+    entered: BatchNetwork
+    earlier: Float[Array, "example sample"] | None
+
+    def network(self, model_state: PyTree) -> BatchNetwork:
+        network, key = self.population.with_bases(self.entered, model_state), self.population.key
+        if "draws" not in model_state:
+            return network
+        assert key is not None
+        return dataclasses.replace(
+            network, key=jax.random.fold_in(key, model_state["draws"])
+        ).prepared()
+
+    def _forward(self, parameters: Arrays, model_state: PyTree) -> ForwardPass:
+        return self.network(model_state).forward(parameters)
+
+    def backpropagate(
+        self, state: TrainState, signal_of: SignalOf, info: StepInfo | None
+    ) -> Backpropagated:
+        population, own = self.population, state.model_state
+        own = own if info is None else population.explore(self.entered, state)
+        neurons = self._forward(state.parameters, own)
+        if info is not None:
+            # Nothing is learned yet along a new direction, so the forward pass stays as it is.
+            own = population.remember(population.grow(own, neurons), self.batch)
+            neurons = dataclasses.replace(neurons, batch=population.with_bases(neurons.batch, own))
+        signal, loss = signal_of(neurons.outputs)
+        return Backpropagated(self.equations._gradient(neurons, signal), neurons.outputs, loss, own)
+
+    def leave(self, state: TrainState) -> TrainState:
+        if self.earlier is None:
+            return state
+        name = self.entered.layout.sites[0].name
+        total = self.earlier.at[self.batch.indices].add(state.parameters[name])
+        return dataclasses.replace(state, parameters=state.parameters | {name: total})
