@@ -8,7 +8,8 @@ import numpy as np
 import optax
 
 import dmft
-from dmft.app._commands import show
+
+from ._harness import ENDS, in_turns, quartiles, random_tasks, rms_error, run_parts, show
 
 REPEATS = 8
 ADAM = dmft.GradientDescent(optimizer=dmft.MuP(optax.adam(0.02, eps=1e-3)), steps=100)

@@ -3,7 +3,8 @@
 import numpy as np
 
 import dmft
-from dmft.app._commands import show
+
+from ._harness import show, timed
 
 if __name__ == "__main__":
     rng = np.random.default_rng(0)

@@ -1,14 +1,25 @@
-"""Deep networks: time to a given error, the paper's setting at depth, and how costs grow."""
+"""Deep networks: time to a given error on few examples, and how costs grow."""
 
 import functools
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 
 import dmft
-from dmft.app._commands import show
+
+from ._harness import (
+    ENDS,
+    Timing,
+    in_turns,
+    isolated,
+    quartiles,
+    random_tasks,
+    rms_error,
+    run_parts,
+    show,
+    timed,
+)
 
 
 def problem(depth: int = 3, activation: str = "tanh", examples: int = 5, steps: int = 50) -> tuple:
@@ -79,19 +90,6 @@ def race() -> None:
     print(f"Its first solve compiles in {isolated(measure_cold).compile:.1f} s.")
 
 
-def minibatches() -> None:
-    tasks = dmft.data.permuted(
-        dmft.data.load("mnist", normalize=True), per_class=100, test_per_class=1
-    )
-    training = dmft.GradientDescent(
-        learning_rate=0.5, steps=50, batch_size=64, seed=0, loss="cross_entropy"
-    )
-    solvers = {"Causal()": dmft.Causal(replicas=2)} | ensembles((128, 32), (512, 8), (1024, 2))
-    truth = dmft.FiniteWidth(width=2048, replicas=16)
-    with warnings.catch_warnings(action="ignore"):  # that it is dense
-        compare("2 ReLU layers, MNIST", (dmft.MLP(depth=2), tasks, training), 0.02, truth, solvers)
-
-
 def fixed_point() -> None:
     truth = run(problem(), dmft.Causal(samples=8192, replicas=8, rank=96), 1000)["outputs"]
     solvers = dict(FixedPoint=dmft.FixedPoint(replicas=1), Causal=dmft.Causal(replicas=1))
@@ -103,26 +101,6 @@ def fixed_point() -> None:
         iterations = [int(one["iterations"][0]) for one in results if "iterations" in one]
         rows.append([name, quartiles(seconds), f"{iterations}", f"{error:.4f} ± {spread:.4f}"])
     show("One replica of 2,048 samples", ["solver", "warm (s)", "iterations", "RMS error"], rows)
-
-
-def measure_paper(arrays: list) -> Timing:
-    setting = dmft.MLP(depth=3), [dmft.Task(x, y) for x, y in arrays], PAPER_TRAINING
-    solver = dmft.Causal(samples=1024, replicas=8, rank=1024)
-    with warnings.catch_warnings(action="ignore"):  # that it is dense
-        return once(lambda: dmft.solve(*setting, solver, record=ENDS))
-
-
-def paper() -> None:
-    timing = isolated(measure_paper, paper_arrays())
-    found = timing.results[-1]
-    sizes = found.outputs_stderr, found.width_bias, found.width_bias_stderr
-    row = [
-        f"{timing.warm:.0f}",
-        timing.cells[2],
-        *(f"{np.mean(x[1:] ** 2) ** 0.5:.3f}" for x in sizes),
-    ]
-    columns = ["seconds, with compiling", "peak (MB)", "standard error", "width bias", "its error"]
-    show("3 ReLU layers on the paper's setting, 8 × 1,024 samples, dense", columns, [row])
 
 
 def growth() -> None:
@@ -147,4 +125,4 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, race, minibatches, fixed_point, paper, growth)
+    run_parts(__doc__, race, fixed_point, growth)

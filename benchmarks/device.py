@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 import dmft
-from dmft.app._commands import show
+
+from ._harness import ENDS, PAPER_TRAINING, paper_arrays, show, timed
 
 REFERENCE = pathlib.Path(__file__).parents[1] / "tests" / "reference"
 LONGEST = 10  # seconds

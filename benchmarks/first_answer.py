@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 import dmft
-from dmft.app._commands import show
 from dmft.solvers._compiled import Program, Sealed
 
+from ._harness import ENDS, Timing, isolated, quartiles, random_tasks, run_parts, show, timed
 from .textbook import textbook
 
 REPEATS = 3

@@ -11,9 +11,21 @@ import numpy as np
 import optax
 
 import dmft
-from dmft.app._commands import show
 from dmft.solvers._once import plan
 from dmft.solvers.derivatives._differentiated import gradient_bytes
+
+from ._harness import (
+    ENDS,
+    Timing,
+    in_turns,
+    isolated,
+    once,
+    paper_arrays,
+    quartiles,
+    random_tasks,
+    run_parts,
+    show,
+)
 
 
 def stepped(rates: jax.Array) -> dmft.GradientDescent:

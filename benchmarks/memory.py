@@ -4,8 +4,9 @@ import jax
 import numpy as np
 
 import dmft
-from dmft.app._commands import show
 from dmft.solvers._once import plan
+
+from ._harness import ENDS, Timing, isolated, once, random_tasks, show
 
 CASES = {
     "Causal": (dmft.MLP(), 200, dmft.Causal(samples=2**17, replicas=1), ENDS),

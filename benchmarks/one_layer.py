@@ -9,8 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 import dmft
-from dmft.app._commands import show
 
+from ._harness import (
+    COLUMNS,
+    ENDS,
+    PAPER_TRAINING,
+    Timing,
+    in_turns,
+    isolated,
+    paper_arrays,
+    quartiles,
+    rms_error,
+    run_parts,
+    show,
+    timed,
+)
 from .textbook import textbook
 
 SAMPLES, REPEATS = 4096, 7

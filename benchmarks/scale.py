@@ -1,7 +1,10 @@
 """Permuted MNIST at a realistic size, and how the cost grows with examples, steps and more."""
 
+import dataclasses
+
 import dmft
-from dmft.app._commands import show
+
+from ._harness import COLUMNS, ENDS, Timing, isolated, once, run_parts, show, timed
 
 
 def measure_mnist() -> Timing:
@@ -12,6 +15,24 @@ def measure_mnist() -> Timing:
     )
     problem = dmft.MLP(), tasks, training, dmft.Causal(replicas=4)
     return once(lambda: dmft.analysis.average(dmft.solve(*problem, record=ENDS), "test_accuracy"))
+
+
+def measure_whole() -> Timing:
+    images = dmft.data.load("mnist", normalize=True)
+    tasks = dmft.data.permuted(images, num_tasks=5, test_per_class=1)
+    del images
+    training = dmft.GradientDescent(
+        learning_rate=0.5, steps=50, batch_size=128, loss="cross_entropy"
+    )
+    problem = dmft.MLP(depth=2), tasks, training, dmft.FiniteWidth(width=32, replicas=2)
+    found = once(lambda: dmft.solve(*problem, record=ENDS).loss)
+    return dataclasses.replace(found, results=[sum(task.x.nbytes for task in tasks) / 1e6])
+
+
+def whole() -> None:
+    found = isolated(measure_whole)
+    row = [f"{found.results[0]:,.0f}", f"{found.peak:,.0f}", f"{found.peak / found.results[0]:.1f}"]
+    show("5 tasks of all of MNIST, at width 32", ["data (MB)", "peak (MB)", "ratio"], [row])
 
 
 def seconds(examples: int, steps: int, samples: int) -> Timing:
@@ -54,4 +75,4 @@ def tasks() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, mnist, growth, tasks)
+    run_parts(__doc__, mnist, whole, growth, tasks)

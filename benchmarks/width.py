@@ -1,61 +1,76 @@
-"""How often the outputs' 95% intervals hold the limit, with and without `extrapolate=True`."""
+"""How often the outputs' 95% intervals hold the limit."""
 
 import warnings
-from collections.abc import Iterator
 
 import numpy as np
 import optax
 
 import dmft
-from dmft.app._commands import show
 
-KEYS = 12
-WIDE = dmft.FiniteWidth(width=2048, replicas=32)
-LINEAR = "3 linear layers, against Exact"
-RELU = "2 ReLU layers, against 32 networks of width 2,048"
-COLUMNS = ["problem", "samples", "extrapolate", "scatter", "RMS error", "error bar", "covered (%)"]
+from ._harness import ENDS, random_tasks, run_parts, show
+from .real_sizes import problem as real_problem
+
+KEYS = 8
+WIDE, WIDEST = dmft.FiniteWidth(width=2048, replicas=16), dmft.FiniteWidth(width=32768, replicas=16)
+COLUMNS = [
+    "problem",
+    "samples",
+    "RMS error",
+    "error bar",
+    "covered (%)",
+    "by the scatter alone (%)",
+]
 
 
-def rows_of(
+def report(
     name: str, problem: tuple, reference: dmft.Exact | dmft.FiniteWidth, *sizes: int
-) -> Iterator[list[str]]:
-    """The intervals are widened by the reference's own error bar. Keys that diverge are counted."""
-    truth = dmft.solve(*problem, reference, record=ENDS, key=1000)
+) -> None:
+    """The intervals are widened by the reference's own error bar. The large sizes get fewer keys."""
+    truth, rows = dmft.solve(*problem, reference, record=ENDS, key=1000), []
     for samples in sizes:
-        for extrapolate in (False, True):
-            solver, found = dmft.Causal(samples=samples, extrapolate=extrapolate), []
-            for key in range(KEYS):
-                with warnings.catch_warnings(action="ignore"):
-                    solution = dmft.solve(*problem, solver, record=ENDS, key=key, throw=False)
-                if solution.status:
-                    gap = (solution.outputs - truth.outputs)[1:]
-                    error = np.hypot(solution.outputs_stderr, truth.outputs_stderr)[1:]
-                    low, high = dmft.Estimate(gap, error, solver.replicas).interval()
-                    covered = 100 * np.mean((low < 0) & (high > 0))
-                    squares = np.mean(gap**2), np.mean(error**2)
-                    found.append((solution.stats["scatter"][0], *squares, covered))
-            row = [name, f"{samples}", f"{extrapolate}"]
-            if len(found) < KEYS:
-                yield [*row, "", "", "", f"{KEYS - len(found)} keys diverge"]
-                continue
-            scatter, gap, error, covered = np.mean(found, axis=0)
-            spread = np.std(np.array(found)[:, -1], ddof=1) / KEYS**0.5
-            sizes_of_error = f"{gap**0.5:.4f}", f"{error**0.5:.4f}"
-            yield [*row, f"{scatter:.0%}", *sizes_of_error, f"{covered:.0f} ± {spread:.0f}"]
+        solver, found = dmft.Causal(samples=samples), []
+        for key in range(KEYS if samples < 2048 else KEYS // 2):
+            with warnings.catch_warnings(action="ignore"):
+                solution = dmft.solve(*problem, solver, record=ENDS, key=key, progress=False)
+            gap = (solution.outputs - truth.outputs)[1:]
+            plain = np.std(solution.replicas.outputs, axis=0, ddof=1) / solver.replicas**0.5
+            bars = [
+                np.hypot(one, truth.outputs_stderr)[1:] for one in (solution.outputs_stderr, plain)
+            ]
+            ends = [dmft.Estimate(gap, bar, solver.replicas).interval() for bar in bars]
+            covered = [100 * np.mean((low <= 0) & (high >= 0)) for low, high in ends]
+            found.append((np.mean(gap**2), np.mean(bars[0] ** 2), *covered))
+        mean, spread = np.mean(found, axis=0), np.std(found, axis=0, ddof=1) / len(found) ** 0.5
+        shares = [f"{mean[n]:.0f} ± {spread[n]:.0f}" for n in (2, 3)]
+        rows.append([name, f"{samples}", f"{mean[0] ** 0.5:.4f}", f"{mean[1] ** 0.5:.4f}", *shares])
+    show(f"Against {reference!r}".split("(")[0], COLUMNS, rows)
 
 
-def linear_rows(learning_rate: float, *sizes: int) -> Iterator[list[str]]:
+def linear_problem(learning_rate: float) -> tuple:
     training = dmft.GradientDescent(learning_rate=learning_rate, steps=40)
-    problem = dmft.MLP(depth=3, activation="linear"), random_tasks(60, 80), training
-    return rows_of(f"rate {learning_rate}", problem, dmft.Exact(rank=256), *sizes)
+    return dmft.MLP(depth=3, activation="linear"), random_tasks(60, 80), training
 
 
 def linear() -> None:
-    show(LINEAR, COLUMNS, [*linear_rows(0.3, 64, 256)])
+    report("3 linear layers", linear_problem(0.3), dmft.Exact(rank=256), 64, 256, 2048)
 
 
 def oscillating() -> None:
-    show(LINEAR, COLUMNS, [*linear_rows(0.8, 256), *linear_rows(1.1, 256)])
+    report("3 linear layers, oscillating", linear_problem(1.1), dmft.Exact(rank=256), 256)
+
+
+def one_layer() -> None:
+    training = dmft.GradientDescent(learning_rate=0.5, steps=40)
+    report(
+        "1 ReLU layer, 40 examples",
+        (dmft.MLP(), random_tasks(20), training),
+        WIDEST,
+        16,
+        64,
+        256,
+        2048,
+    )
+    report("1 ReLU layer, digits", real_problem("digits", 1, False), WIDEST, 64, 1024)
 
 
 def scatter() -> None:
@@ -76,16 +91,15 @@ def scatter() -> None:
 
 
 def many_examples() -> None:
-    training = dmft.GradientDescent(learning_rate=0.7, steps=25)
-    problem = dmft.MLP(depth=2), random_tasks(150, 32), training
-    show(RELU, COLUMNS, [*rows_of("300 examples", problem, WIDE, 64, 256)])
+    report("2 ReLU layers, digits", real_problem("digits", 2, False), WIDE, 64, 256, 2048)
 
 
 def adam() -> None:
     training = dmft.GradientDescent(optimizer=dmft.MuP(optax.adam(0.02, eps=1e-3)), steps=25)
-    problem = dmft.MLP(depth=2), random_tasks(10), training
-    show(RELU, COLUMNS, [*rows_of("Adam", problem, WIDE, 64, 256)])
+    report(
+        "2 ReLU layers, Adam", (dmft.MLP(depth=2), random_tasks(10), training), WIDE, 64, 256, 2048
+    )
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, linear, oscillating, scatter, many_examples, adam)
+    run_parts(__doc__, linear, oscillating, one_layer, scatter, many_examples, adam)

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import analysis, layers, methods, protocols, rules
+from ._arrays import matmul_precision
 from .analysis._compare import compare
 from .analysis._gradient import gradient
 from .analysis._predict import predict
@@ -70,6 +71,7 @@ __all__ = [
     "gradient",
     "layers",
     "lazy_kernels",
+    "matmul_precision",
     "methods",
     "predict",
     "protocols",

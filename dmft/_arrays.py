@@ -1,5 +1,6 @@
 """Users' values as checked arrays, and the few numerical helpers that everything shares."""
 
+import contextlib
 import difflib
 import operator
 from collections.abc import Callable, Iterable
@@ -25,6 +26,36 @@ Numbers: TypeAlias = np.typing.ArrayLike
 def contract(subscripts: str, *operands: Array) -> Array:
     """`einsum` at full precision: by default GPUs and TPUs round float32 products."""
     return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
+
+
+_PRODUCTS = jax.make_user_context(default_value="highest")
+
+
+def matmul_precision(name: str) -> contextlib.AbstractContextManager:
+    """Set the precision of the products with a network's weights, within a `with` block.
+
+    Kernels, draws and scores stay at full precision. Rounding in the products acts as noise on the
+    weights, so check a result against "highest", above all at a small richness.
+
+    Args:
+        name: "highest", which is the default; "high", which is TF32 on an NVIDIA GPU; or
+            "default", which is bfloat16 on a TPU. A CPU ignores it.
+
+    Returns:
+        The context.
+    """
+    if name not in ("highest", "high", "default"):
+        raise unknown_name("precision", name, ("highest", "high", "default"))
+    return _PRODUCTS(name)
+
+
+def product_precision() -> jax.lax.Precision:
+    return jax.lax.Precision(_PRODUCTS.value)
+
+
+def product(subscripts: str, *operands: Array) -> Array:
+    """`einsum` for a network's weights, at the precision that the user has chosen."""
+    return jnp.einsum(subscripts, *operands, precision=product_precision())
 
 
 def on_cpu() -> bool:

@@ -15,7 +15,7 @@ from dmft.problem._assembly import assemble
 from dmft.solvers.population._weights import plain_normals
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore:Training did no better", "ignore:.*dense matrices")
+pytestmark = pytest.mark.filterwarnings("ignore:Training did no better")
 TRAINING = dmft.GradientDescent(learning_rate=0.2, steps=3)
 KEEP = dmft.Record(per_phase=1, checkpoint=True)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import Scalar, library_for
-from ..results._estimate import jackknife
+from ..results._estimate import error_bar, jackknife
 from ..results._recorded import Earlier
 
 _ROUNDING = float(np.finfo(np.float32).eps)  # under this share of its largest value, a score is 0
@@ -23,6 +23,7 @@ class ScoreRecord(NamedTuple):
     weights: Float[Array, "phase task"]
     ends: tuple[int, ...]
     earlier: Earlier | None = None
+    narrow: Float[Array, "replica time task"] | None = None
 
 
 class Metric(NamedTuple):
@@ -52,21 +53,23 @@ def with_earlier(
 
 def evaluated(course: ScoreRecord, metric: str, flipped: bool, kind: str) -> tuple[Metric, Scalar]:
     """Return the metric and its standard error."""
-    xp, (scores, left_out, weights, ends, earlier) = library_for(course)
+    xp, (scores, left_out, weights, ends, earlier, narrow) = library_for(course)
     stack = (
         xp.asarray(scores)[None] if left_out is None else xp.concatenate([scores[None], left_out])
     )
+    count, stack = len(stack), stack if narrow is None else xp.concatenate([stack, narrow])
     is_known, tasks, past = xp.ones(scores.shape, bool), scores.shape[1], 0
     if earlier is not None:
         before = xp.concatenate([earlier.scores["score"][None], earlier.left_out["score"]])
-        before, past = before[: len(stack), :, :tasks], len(earlier.task_weights)
+        before, past = before[:count, :, :tasks], len(earlier.task_weights)
+        before = before if narrow is None else xp.concatenate([before, before[1:]])
         is_known = xp.concatenate([~xp.isnan(before[0]), is_known])
         stack = xp.concatenate([xp.where(xp.isnan(before), 0, before), stack], axis=1)
     own = own_phases(with_earlier(earlier, weights))[:tasks]
     # An earlier phase has one record, at its start. The last of them ends at this solve's time 0.
     rows = np.array([*range(1, past + 1), *(past + end for end in ends)])
     stack = 1 - stack if flipped else stack
-    noise = 0 if left_out is None else xp.asarray(jackknife(stack[1:]))
+    noise = 0 if left_out is None else xp.asarray(jackknife(stack[1:count]))
 
     def evaluate(scores: Array) -> Metric:
         return _metric(metric, scores, is_known, noise, rows, own, past, kind)
@@ -76,7 +79,8 @@ def evaluated(course: ScoreRecord, metric: str, flipped: bool, kind: str) -> tup
             values, flaws = map(xp.array, zip(*map(evaluate, stack), strict=True))
     else:
         values, flaws = jax.vmap(evaluate)(stack)
-    stderr = jnp.zeros(()) if left_out is None else jackknife(values[1:])
+    narrow = None if narrow is None else values[count:]
+    stderr = jnp.zeros(()) if left_out is None else error_bar(values[1:count], narrow)
     return Metric(jnp.asarray(values[0]), flaws[0]), stderr
 
 

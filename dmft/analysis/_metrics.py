@@ -62,7 +62,7 @@ def _course(solution: Solution, score: str) -> ScoreRecord:
         earlier = Earlier(earlier.task_weights, *(dict(score=part) for part in found))
     left_out = solution._without_each(name) if solution.num_replicas > 1 else None
     own = solution._values[name], left_out, solution.task_weights, solution.phase_ends
-    return ScoreRecord(*own, earlier)
+    return ScoreRecord(*own, earlier, None if left_out is None else solution._narrow.get(name))
 
 
 def _measure(source: Solution | Numbers, score: str, metric: str) -> Estimate:

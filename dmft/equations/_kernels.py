@@ -74,7 +74,7 @@ def kernels_of(neurons: ForwardPass, **options: Any) -> Kernels:
 
 def _squared_scales(batch: BatchNetwork, site: Site) -> list[Scalar]:
     """Return σw² and σb²."""
-    held = [estimator for _, estimator in batch.of(site)]
+    held = [estimator for name, estimator in batch.of(site) if name in site.names]
     scales = [part.scale**2 for part in getattr(held[0], "parts", held)] + [jnp.zeros(())]
     return [scales[1], scales[0]] if site.kind == "vector" else [site.inputs * scales[0], scales[1]]
 

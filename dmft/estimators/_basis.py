@@ -18,11 +18,27 @@ Vectors = Float[Array, "vector sample"]
 _UNROLLED = 3
 
 
+_MOST_COMPARED = 256  # rows, among which the strongest directions are found
+
+
+class Growth(NamedTuple):
+    """How a basis takes in a batch, once some vector has a remainder above `tolerance`.
+
+    Attributes:
+        room: the rank at which it stops for now.
+        most: take only so many of the remainders' strongest directions, and not all the vectors.
+    """
+
+    tolerance: float
+    room: Int[Array, ""] | None = None
+    most: int | None = None
+
+
 class Basis(eqx.Module):
     """Rows are orthonormal under the mean over samples; those past `rank` are 0.
 
-    `truncated` is the largest remainder left out so far, relative to the RMS of its batch.
-    `rank` goes on counting past the capacity, which is how exhaustion shows.
+    `truncated` is the largest remainder left out so far, relative to the RMS of its batch. Unless
+    its `Growth` has a `room`, `rank` goes on counting past the capacity, so that exhaustion shows.
     """
 
     vectors: Float[Array, "capacity sample"]
@@ -52,16 +68,27 @@ class Basis(eqx.Module):
             missed = jnp.mean(self.remainder(x) ** 2, axis=1)
         return jax.lax.stop_gradient(divide(missed.max(), jnp.mean(squares)))
 
-    def extension(self, x: Vectors, worst: Scalar, tolerance: float) -> "Extension":
+    def is_lacking(self, worst: Scalar, growth: Growth) -> Bool[Array, ""]:
+        return (worst > growth.tolerance**2) & (growth.room is None or self.rank < growth.room)
+
+    def extension(self, x: Vectors, worst: Scalar, growth: Growth) -> "Extension":
         def extend() -> Extension:
             size = jax.lax.stop_gradient(jnp.mean(jnp.mean(x**2, axis=1)))
             # Half the tolerance, so that one costly extension serves many steps.
-            least = (tolerance / 2) ** 2 * size
-            new, kept, dropped = _orthonormalize(self.remainder(self.remainder(x)), least)
-            return Extension(new, kept, divide(dropped, size))
+            least = (growth.tolerance / 2) ** 2 * size
+            rest = self.remainder(_strongest(self.remainder(x), growth.most))
+            new, kept, dropped = _orthonormalize(rest, least)
+            left_out = divide(dropped, size)
+            if growth.room is not None:
+                fits = self.rank + jnp.cumsum(kept) <= growth.room
+                kept, left_out = (
+                    kept & fits,
+                    jnp.where(fits[-1] & (len(rest) == len(x)), left_out, worst),
+                )
+            return Extension(new, kept, left_out)
 
         # Only the new rows pass through the branch: it would copy the whole basis.
-        return when(worst > tolerance**2, extend, _no_extension(x, worst))
+        return when(self.is_lacking(worst, growth), extend, _no_extension(x, worst, growth))
 
     def extended(self, extension: "Extension") -> "Basis":
         new, kept, left = extension
@@ -70,12 +97,9 @@ class Basis(eqx.Module):
         rank = self.rank + kept.sum(dtype=jnp.int32)
         return Basis(vectors, rank, jnp.maximum(self.truncated, jnp.sqrt(jnp.maximum(left, 0))))
 
-    def grow(self, x: Vectors, tolerance: float) -> "Basis":
-        """Take in the rows of x, once one of them has a remainder above `tolerance`.
-
-        Only the choice of rows is hidden from autodiff, so a gradient is that of the value.
-        """
-        return self.extended(self.extension(x, self.worst_remainder(x, tolerance), tolerance))
+    def grow(self, x: Vectors, growth: Growth) -> "Basis":
+        """Only the choice of rows is hidden from autodiff, so a gradient is that of the value."""
+        return self.extended(self.extension(x, self.worst_remainder(x, growth.tolerance), growth))
 
 
 class Extension(NamedTuple):
@@ -86,29 +110,42 @@ class Extension(NamedTuple):
     left_out: Scalar
 
 
-def _no_extension(x: Vectors, worst: Scalar) -> Extension:
-    return Extension(jnp.zeros_like(x), jnp.zeros(len(x), bool), worst)
+def _no_extension(x: Vectors, worst: Scalar, growth: Growth) -> Extension:
+    blank = jnp.zeros_like(x[: growth.most])
+    return Extension(blank, jnp.zeros(len(blank), bool), worst)
 
 
-def grow_all(bases: Sequence[Basis], xs: Sequence[Vectors], tolerance: float) -> tuple[Basis, ...]:
+def _strongest(rest: Vectors, count: int | None) -> Vectors:
+    """Return the rows' leading principal components.
+
+    Their weights are constants to autodiff, which could not follow close eigenvalues. The blocks
+    make up for any basis, so that changes a gradient by no more than their own noise.
+    """
+    if count is None or len(rest) <= count:
+        return rest
+    rest = rest[:: -(-len(rest) // _MOST_COMPARED)]
+    overlaps = jax.lax.stop_gradient(contract("is,js->ij", rest, rest))
+    return contract("ik,is->ks", jnp.linalg.eigh(overlaps)[1][:, : -count - 1 : -1], rest)
+
+
+def grow_all(bases: Sequence[Basis], xs: Sequence[Vectors], growth: Growth) -> tuple[Basis, ...]:
     """Grow each layer's basis. Many layers share one loop, which is then compiled only once."""
     pairs = list(zip(bases, xs, strict=True))
-    if len(pairs) <= _UNROLLED:
-        return tuple(basis.grow(x, tolerance) for basis, x in pairs)
-    worsts = [basis.worst_remainder(x, tolerance) for basis, x in pairs]
+    if len(pairs) <= _UNROLLED or len({x.shape for x in xs}) > 1:
+        return tuple(basis.grow(x, growth) for basis, x in pairs)
+    worsts = [basis.worst_remainder(x, growth.tolerance) for basis, x in pairs]
 
     def extend() -> list[Extension]:
         stacked = jax.tree.map(
             lambda *parts: jnp.stack(parts), *zip(bases, xs, worsts, strict=True)
         )
-        found = jax.lax.map(
-            lambda layer: layer[0].extension(*layer[1:], tolerance=tolerance), stacked
-        )
+        found = jax.lax.map(lambda layer: layer[0].extension(*layer[1:], growth=growth), stacked)
         return [jax.tree.map(operator.itemgetter(number), found) for number in range(len(pairs))]
 
     # Stacking copies the bases, so it happens only in the steps that extend one.
-    needed = jnp.max(jnp.stack(worsts)) > tolerance**2
-    extensions = when(needed, extend, [*map(_no_extension, xs, worsts)])
+    needed = jnp.stack([b.is_lacking(w, growth) for b, w in zip(bases, worsts, strict=True)]).any()
+    idle = [_no_extension(x, worst, growth) for x, worst in zip(xs, worsts, strict=True)]
+    extensions = when(needed, extend, idle)
     return tuple(map(Basis.extended, bases, extensions))
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._arrays import Outputs, Scalar, contract
+from .._arrays import Outputs, Scalar, product
 from ..networks._convolutions import Convolution
 from ._estimator import Estimator, Field
 
@@ -30,7 +30,7 @@ class Dense(Estimator):
     def _product(self, x: Field, matrix: Float[Array, "fan_in neuron"]) -> Field:
         scale = self.scale / self.fan_widening
         if self.convolution is None:
-            return scale * contract("...i,in->...n", x, matrix)
+            return scale * product("...i,in->...n", x, matrix)
         return scale * self.convolution.convolve(x, matrix)
 
     def zeros(self) -> Array:
@@ -50,9 +50,9 @@ class Dense(Estimator):
 
     def increment(self, x: Field, gradient: Field) -> Array:
         if self.convolution is None:
-            return contract("...i,...n->in", self.scale * x, gradient)
-        product = functools.partial(self.convolution.convolve, x)
-        return self.scale * jax.linear_transpose(product, self.values)(gradient)[0]
+            return product("...i,...n->in", self.scale * x, gradient)
+        convolve = functools.partial(self.convolution.convolve, x)
+        return self.scale * jax.linear_transpose(convolve, self.values)(gradient)[0]
 
     @property
     def measure(self) -> float:
@@ -80,7 +80,7 @@ class Bias(Estimator):
     def increment(self, x: Field, gradient: Field) -> Array:
         # On a CPU a product sums over the leading axis several times as fast as `sum` does.
         flat = gradient.reshape(-1, gradient.shape[-1])
-        return contract("i,in->n", jnp.full(len(flat), self.scale), flat)
+        return product("i,in->n", jnp.full(len(flat), self.scale), flat)
 
     @property
     def measure(self) -> float:
@@ -90,47 +90,45 @@ class Bias(Estimator):
 class Readout(Estimator):
     """The weights (θ₀ + γ û)/m from the last layer to the outputs, [neuron, output × position]."""
 
-    values: Float[Array, "output position neuron"]
+    values: Float[Array, "neuron output*position"]
     widening: float = eqx.field(static=True)
 
-    def _by_output(self, learned: Array) -> Float[Array, "output position neuron"]:
-        return learned.T.reshape(self.values.shape)
+    def _by_position(self, weights: Array, x: Field) -> Float[Array, "position*neuron output"]:
+        neurons, positions = len(weights), x[0].size // len(weights)
+        return jnp.moveaxis(weights.reshape(neurons, -1, positions), 2, 0).reshape(x[0].size, -1)
 
-    def _as_learned(self, by_output: Array) -> Float[Array, "neuron output*position"]:
-        return by_output.reshape(-1, self.values.shape[-1]).T
-
-    def _product(self, x: Field, weights: Float[Array, "output position neuron"]) -> Outputs:
-        total = contract("is,cs->ic", x.reshape(len(x), -1), weights.reshape(len(weights), -1))
+    def _product(self, x: Field, weights: Array) -> Outputs:
+        total = product("is,sc->ic", x.reshape(len(x), -1), self._by_position(weights, x))
         return self.scale / self.widening * total
 
     def zeros(self) -> Array:
-        return jnp.zeros_like(self.entries())
+        return jnp.zeros_like(self.values)
 
     def entries(self) -> Array:
-        return self._as_learned(self.init * self.values)
-
-    def weights(self, learned: Array, richness: Scalar) -> Float[Array, "output position neuron"]:
-        return self.init * self.values + richness * self._by_output(learned)
+        return self.init * self.values
 
     def initial(self, x: Field) -> Outputs:
         return self.init * self._product(x, self.values)
 
     def learned(self, learned: Array, x: Field) -> Outputs:
-        return self._product(x, self._by_output(learned))
+        return self._product(x, learned)
 
     def present(self, learned: Array, x: Field, richness: Scalar) -> Outputs:
-        return self._product(x, self.weights(learned, richness))
+        return self._product(x, self.entries() + richness * learned)
 
     def transpose(self, learned: Array, x: Field, richness: Scalar, gradient: Outputs) -> Field:
         """It leaves out the 1/m, so that every layer's gradient is of order 1."""
-        signal, weights = self.scale * gradient, self.weights(learned, richness)
-        weights = weights.reshape(len(weights), -1)
+        signal = self.scale * gradient
+        weights = self._by_position(self.entries() + richness * learned, x)
         # With one output, a product fuses with its neighbours, unlike a contraction.
-        back = signal * weights if len(weights) == 1 else contract("ic,cs->is", signal, weights)
+        back = (
+            signal * weights.T if weights.shape[1] == 1 else product("ic,sc->is", signal, weights)
+        )
         return jnp.broadcast_to(back.reshape(len(back), *x.shape[1:]), x.shape)
 
     def increment(self, x: Field, gradient: Outputs) -> Array:
-        return self._as_learned(contract("ic,is->cs", self.scale * gradient, x.reshape(len(x), -1)))
+        found = product("ipn,ic->ncp", x.reshape(len(x), -1, x.shape[-1]), self.scale * gradient)
+        return found.reshape(self.values.shape)
 
     @property
     def measure(self) -> float:

@@ -89,10 +89,14 @@ class Space(enum.IntEnum):
             momentum.
         LOW_RANK: the first layer, the biases and the readout hold single weights. Only the
             matrices between hidden layers must still be treated linearly.
-        EXPLICIT: every weight is held by itself, so anything goes. At depth the limit then has a
-            bias of order 1 / samples, which `Solution.width_bias` estimates.
+        ENTRYWISE: the matrices between hidden layers hold single weights too, but only a sample
+            of them. This serves whatever treats each weight by itself, such as Adam or EWC, and
+            takes sums only through `Evaluator.inner`.
+        EXPLICIT: every weight is held, so anything goes. At depth the cost then grows as the
+            square of the samples.
     """
 
     COEFFICIENTS = 0
     LOW_RANK = 1
-    EXPLICIT = 2
+    ENTRYWISE = 2
+    EXPLICIT = 3

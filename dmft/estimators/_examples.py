@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._arrays import contract
+from .._arrays import product
 from ._estimator import Estimator, Field
 
 
@@ -29,10 +29,10 @@ class KnownFields(Estimator):
         return self.scale * self.init * self.fields
 
     def learned(self, learned: Array, x: Field) -> Field:
-        return contract("id,dn->in", self.scale * x, learned)
+        return product("id,dn->in", self.scale * x, learned)
 
     def increment(self, x: Field, gradient: Field) -> Array:
-        return contract("id,in->dn", self.scale * x, gradient)
+        return product("id,in->dn", self.scale * x, gradient)
 
     @property
     def measure(self) -> float:
@@ -62,7 +62,7 @@ class Coefficients(Estimator):
 
     def focused(self, examples: Int[Array, " example"], learned: Array) -> "Coefficients":
         """Return it for steps that start from 0, and change only this batch's coefficients."""
-        offset = contract("ik,kn->in", self.kernel, learned)
+        offset = product("ik,kn->in", self.kernel, learned)
         return dataclasses.replace(
             self, kernel=self.kernel[:, examples], places=None, offset=offset
         )
@@ -74,11 +74,11 @@ class Coefficients(Estimator):
         return self.init * functools.reduce(jnp.add, (part.initial(x) for part in self.parts))
 
     def learned(self, learned: Array, x: Field) -> Field:
-        moved = contract("ik,kn->in", self.kernel, learned)
+        moved = product("ik,kn->in", self.kernel, learned)
         return moved if self.offset is None else moved + self.offset
 
     def increment(self, x: Field, gradient: Field) -> Array:
-        return gradient if self.places is None else contract("ik,in->kn", self.places, gradient)
+        return gradient if self.places is None else product("ik,in->kn", self.places, gradient)
 
     @property
     def measure(self) -> float:

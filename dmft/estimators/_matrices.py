@@ -32,17 +32,38 @@ class Circulant(Matrix):
     spectrum: Float[Array, "2 frequency"]  # real and imaginary parts: diffrax distrusts complex
     signs_out: Float[Array, " sample"]
 
+    @property
+    def _spectrum(self) -> Array:
+        return jax.lax.complex(self.spectrum[..., 0, :], self.spectrum[..., 1, :])
+
     def apply(self, x: Field) -> Field:
-        return self.signs_out * _convolve(jax.lax.complex(*self.spectrum), self.signs_in * x)
+        return self.signs_out * _convolve(self._spectrum, self.signs_in * x)
 
     def transpose(self, g: Field) -> Field:
-        return self.signs_in * _convolve(jax.lax.complex(*self.spectrum).conj(), self.signs_out * g)
+        return self.signs_in * _convolve(self._spectrum.conj(), self.signs_out * g)
 
 
 def _convolve(spectrum: Array, x: Array) -> Array:
     result = jnp.fft.irfft(spectrum * jnp.fft.rfft(x), x.shape[-1])
     # XLA's CPU FFT fails on the column-major layout that a later SVD or the like would give it.
     return jax.lax.optimization_barrier(result.ravel()).reshape(result.shape)
+
+
+class Tiled(Matrix):
+    """A rectangular matrix, as a grid [fan in, fan out] of independent square ones."""
+
+    tiles: Circulant
+
+    def apply(self, x: Field) -> Field:
+        count, _, side = self.tiles.signs_in.shape
+        return (
+            self.tiles.apply(x.reshape(-1, count, 1, side)).sum(1).reshape(len(x), -1) * count**-0.5
+        )
+
+    def transpose(self, g: Field) -> Field:
+        count, _, side = self.tiles.signs_in.shape
+        parts = self.tiles.transpose(g.reshape(len(g), 1, -1, side))
+        return parts.sum(axis=2).reshape(len(g), -1) * count**-0.5
 
 
 class Conditioned(Matrix):

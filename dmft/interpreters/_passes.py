@@ -8,6 +8,7 @@ or a Fisher information, is made from pairs of an input and a g.
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -21,7 +22,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._arrays import Arrays, Outputs, Scalar, contract, divide
 from ..estimators._estimator import Estimator, Field
 from ..networks._activations import Activation
-from ..networks._layout import Layout, Site
+from ..networks._layout import BLOCKS, Layout, Site
 from ..networks._network import Network
 from ..networks._operations import Operations, Product, Vector
 
@@ -60,8 +61,9 @@ class BatchNetwork(eqx.Module):
     def forward(self, parameters: Arrays) -> "ForwardPass": ...
 
     def of(self, site: Site) -> list[tuple[str, Estimator]]:
-        """Return a site's arrays. An estimator may hold the bias with the weights."""
-        return [(name, self.estimators[name]) for name in site.names if name in self.estimators]
+        """Return a site's arrays. Its bias may be held with its matrix, and that in two parts."""
+        names = *site.names, site.name + BLOCKS
+        return [(name, self.estimators[name]) for name in names if name in self.estimators]
 
     def with_estimators(self, estimators: dict[str, Estimator]) -> Self:
         return dataclasses.replace(self, estimators=self.estimators | estimators)
@@ -202,9 +204,11 @@ class _Backward(Interpreter):
         field = self.given[len(self.fields)]
         if site.kind != "hidden":
             return field
-        known = self.parameters[site.name], self.neurons.inputs[len(self.fields)], self.richness
-        estimator = self.batch.estimators[site.name]
-        return _with_transpose(field, x, Partial(type(estimator).transpose, estimator, *known))
+        parts = [
+            (one, self.parameters[name]) for name, one in self.batch.of(site) if name != site.bias
+        ]
+        known = parts, self.neurons.inputs[len(self.fields)], self.richness
+        return _with_transpose(field, x, Partial(_transposed, *known))
 
     def _activate(
         self, activation: Activation, h: Vector, pool: Callable[[Array], Array] | None
@@ -215,6 +219,12 @@ class _Backward(Interpreter):
         features = layer.features if pool is None else activation(layer.preactivation)
         features = _with_transpose(features, h, Partial(jnp.multiply, layer.slope))
         return features if pool is None else pool(features)
+
+
+def _transposed(
+    parts: list[tuple[Estimator, Array]], x: Field, richness: Scalar, g: Field
+) -> Field:
+    return functools.reduce(jnp.add, (one.transpose(own, x, richness, g) for one, own in parts))
 
 
 @jax.custom_vjp

@@ -46,15 +46,17 @@ class Real(BatchNetwork):
     would be lost to rounding."""
 
     untrained: Outputs | None = None
+    is_centred: bool = eqx.field(static=True, default=True)  # whether it subtracts `untrained`
+    is_rich: bool = eqx.field(static=True, default=False)  # whether γ is known not to be tiny
 
     def prepared(self) -> "Real":
-        if not self.network._is_centred:
+        if not self.is_centred or self.untrained is not None:
             return self
         return dataclasses.replace(self, untrained=plain_pass(self, {}).outputs)
 
     def forward(self, parameters: Arrays) -> ForwardPass:
         neurons, richness = plain_pass(self, parameters), self.network.richness
-        if not self.network._is_centred:
+        if not self.is_centred:
             return neurons
         untrained = plain_pass(self, {}).outputs if self.untrained is None else self.untrained
 
@@ -62,12 +64,13 @@ class Real(BatchNetwork):
             batch = eqx.tree_at(lambda batch: batch.network.richness, self, richness)
             return plain_pass(batch, parameters).outputs
 
+        def slope() -> Outputs:
+            return jax.jvp(at, (richness / 2,), (jnp.ones_like(richness),))[1]
+
         # The quotient's rounding error is ε/γ, and that of the slope at its midpoint is γ².
-        outputs = jax.lax.cond(
-            is_tiny(richness),
-            lambda: jax.jvp(at, (richness / 2,), (jnp.ones_like(richness),))[1],
-            lambda: divide(neurons.outputs - untrained, richness),
-        )
+        outputs = divide(neurons.outputs - untrained, richness)
+        if not self.is_rich:
+            outputs = jax.lax.cond(is_tiny(richness), slope, lambda: outputs)
         return dataclasses.replace(neurons, outputs=outputs)
 
 

@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array, Float
 
 from .._arrays import Arrays, divide
+from ..estimators._estimator import Space
 from ..problem._problem import Problem
 from ..problem._protocol import StepInfo
 from ._base import Method, now
@@ -37,6 +38,7 @@ class Anchored(eqx.Module):
 class ImportancePenalty(Method):
     """A subclass says how important each weight is, as a phase ends."""
 
+    space: ClassVar[Space] = Space.ENTRYWISE
     strength: Float[Array, "*phase"]
     implicit: bool = eqx.field(static=True)
     _factor: ClassVar[float] = 2.0  # between the strength and the penalty's curvature

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._arrays import contract, on_cpu
+from .._arrays import contract, on_cpu, product_precision
 
 Images = Float[Array, "example row column channel"]
 
@@ -54,7 +54,7 @@ class Convolution(NamedTuple):
             (self.stride,) * 2,
             [(self.size // 2, (self.size - 1) // 2)] * 2,
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            precision=jax.lax.Precision.HIGHEST,
+            precision=product_precision(),
         )
 
     def pool(self, x: Images) -> Images:

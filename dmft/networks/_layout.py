@@ -19,6 +19,8 @@ from ._operations import LAWS, Operations, Product, Vector, Weights
 
 # Under weight decay the limit has one more parameter: each layer's share of its initial weights.
 RETAINED = "retained"
+# After a matrix's name: the part of it that the limit holds beside a low-rank one.
+BLOCKS = " blocks"
 
 
 class Site(NamedTuple):
@@ -97,9 +99,27 @@ class Layout:
         """Multiply each array by its layer's factor. The readout's is the last."""
         layers = {name: site.layer for site in reversed(self.sites) for name in site.names}
         return {
-            name: (factors * array.T).T if name == RETAINED else factors[layers[name]] * array
+            name: (factors * array.T).T
+            if name == RETAINED
+            else factors[layers[name.removesuffix(BLOCKS)]] * array
             for name, array in arrays.items()
         }
+
+
+def shapes_of(layout: Layout, width: int) -> dict[str, tuple[int, ...]]:
+    """Return each array's shape as it is drawn: with the neurons last."""
+    found: dict[str, tuple[int, ...]] = {}
+    for site in layout.sites:
+        size, inputs = (layout.neurons(count, width) for count in (site.size, site.inputs))
+        found[site.name] = dict(
+            input=(site.taps * site.inputs, size),
+            hidden=(site.taps * inputs, size),
+            readout=(site.taps * site.size, inputs),
+            vector=(size,),
+        )[site.kind]
+        if site.bias is not None:
+            found[site.bias] = (site.size if site.kind == "readout" else size,)
+    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,8 +173,8 @@ class Survey(Operations):
         own = Weights(weights) if isinstance(weights, str) else weights
         if own.law not in LAWS:
             raise unknown_name("`law`", own.law, LAWS)
-        if own.name == RETAINED:
-            raise ValueError(f"The name {RETAINED!r} is reserved: give that array another")
+        if own.name == RETAINED or own.name.endswith(BLOCKS):
+            raise ValueError(f"The name {own.name!r} is reserved: give that array another")
         first = self.weights.setdefault(own.name, own)
         pairs = zip(first, own, strict=True)
         if not all(a is b or (isinstance(a, str | float | int) and a == b) for a, b in pairs):

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from .._arrays import divide, in_working_precision, rounded_up
 from ..networks._convolutional import ConvNet
-from ..networks._layout import Layout, Survey
+from ..networks._layout import Layout, Survey, shapes_of
 from ..networks._network import Network
 from ._draws import Streams, Subset, Subsets, minibatches, streams
 from ._kept import Pool, buffer, buffer_size, pools
@@ -191,6 +191,15 @@ def _layout(
     return layout
 
 
+def _reads_weights(optimizer: PyTree, layout: Layout) -> bool:
+    if not hasattr(optimizer, "_reads_weights"):
+        return False
+    shapes = shapes_of(layout, layout.base_width)
+    return optimizer._reads_weights(
+        {n: jax.ShapeDtypeStruct(x, jnp.result_type(float)) for n, x in shapes.items()}
+    )
+
+
 def _is_valid(problem: Problem) -> Bool[Array, ""]:
     """The checks on values that could not be made while they were traced."""
     floats = jax.tree.leaves(eqx.filter(problem, eqx.is_inexact_array))
@@ -256,6 +265,7 @@ def assemble(
     rows = np.concatenate([np.zeros(0, int), *(p.first + np.arange(p.size) for p in final or ())])
     final_shares = jnp.ones(len(rows)) if shares is None else shares[rows]
     shape = network._example_shape(tasks[0].x.shape[1:], tasks[0]._channels_first)
+    layout = _layout(network, shape, outputs, hyperparameters)
     problem = Problem(
         network,
         training,
@@ -275,7 +285,8 @@ def assemble(
         start=start,
         sizes=sizes,
         example_shape=shape,
-        layout=_layout(network, shape, outputs, hyperparameters),
+        layout=layout,
+        reads_weights=_reads_weights(descent and descent.optimizer, layout),
         task_heads=tuple(task.outputs or tuple(range(outputs)) for task in tasks),
         final_buffer_sizes=tuple(pool.size for pool in final or ()),
         timed=steps,

@@ -54,7 +54,9 @@ class Problem(eqx.Module):
     # Each phase's steps, while anything may size its arrays by them. `rates` has them as data.
     timed: tuple[int, ...] | None = eqx.field(static=True)
     is_idle: bool = eqx.field(static=True)  # whether it takes no step at all
+    reads_weights: bool = eqx.field(static=True)  # whether its optimiser does, as AdamW does
     space: Space = eqx.field(static=True, default=Space.COEFFICIENTS)  # the cheapest that serves
+    is_rich: bool = eqx.field(static=True, default=False)  # whether γ is known not to be tiny
     salt: Salt | None = None  # of one replica's draws
     is_valid: Bool[Array, ""] | None = None
 

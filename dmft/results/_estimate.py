@@ -8,9 +8,16 @@ from jaxtyping import Array, Float
 from .._arrays import Numbers, library_for
 from ._ranges import Range
 
+# Between a population and the narrower one that shows its bias. A larger ratio would add less noise
+# to that estimate, and more bias of second order.
+WIDTH_RATIO = 4
+
 
 class Estimate(eqx.Module):
-    """A value and its standard error over `replicas`. With one replica, `stderr` is None."""
+    """A value and its standard error over `replicas`. With one replica, `stderr` is None.
+
+    For the limit, the standard error includes the bias that finitely many samples leave.
+    """
 
     value: Float[Array, "*shape"]
     stderr: Float[Array, "*shape"] | None
@@ -68,6 +75,24 @@ def jackknife(left_out: Array, axis: int = 0) -> Array:
         variance = (left_out.shape[axis] - 1) * xp.var(left_out, axis=axis)
         is_zero = agree | (variance == 0)  # where the root has no derivative
         return jnp.asarray(xp.where(is_zero, 0, xp.sqrt(xp.where(is_zero, 1, variance))))
+
+
+def error_bar(left_out: Array, narrow: Array | None, axis: int = 0) -> Array:
+    """The jackknife's standard error and the bias from finite width, added in squares.
+
+    `narrow` is `left_out` for populations with `WIDTH_RATIO` times the bias. Their difference has
+    a noise of its own, whose square is taken off. If they diverged, the bias is unbounded.
+    """
+    scatter = jackknife(left_out, axis)
+    if narrow is None:
+        return scatter
+    xp, (scatter, left_out, narrow) = library_for((scatter, left_out, narrow))
+    with np.errstate(invalid="ignore", over="ignore"):
+        bias = (narrow - left_out) / (WIDTH_RATIO - 1)
+        square = bias.mean(axis) ** 2 - (bias.shape[axis] - 1) * xp.var(bias, axis=axis)
+        square = xp.where(xp.isnan(square), np.inf, square)
+        total = xp.sqrt(scatter**2 + xp.where(square > 0, square, 1))
+        return jnp.asarray(xp.where(square > 0, total, scatter))
 
 
 def leave_one_out(values: Array, axis: int = 0) -> Array:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from .._arrays import on_host
 from ..problem._status import Status
 from ._encoding import Encoded
-from ._estimate import jackknife, leave_one_out
+from ._estimate import error_bar, leave_one_out
 
 
 class TwoTime(eqx.Module):
@@ -65,6 +65,8 @@ class Recorded(eqx.Module):
     notes: tuple[str, ...] = eqx.field(static=True)
     _exact: bool = eqx.field(static=True)
     _earlier: Earlier | None = None
+    # Without each replica, in populations of a quarter of the size, where those were trained.
+    _narrow: dict[str, Any] = eqx.field(default_factory=dict)
 
     @property
     def _follows_task(self) -> bool:
@@ -82,18 +84,21 @@ class Recorded(eqx.Module):
         return self.steps.ndim - 1  # past any axes that vmap added
 
     def _with(self, values: dict[str, Any]) -> Self:
-        return dataclasses.replace(self, _values=values, _replicas={}, _left_out={}, num_replicas=1)
+        return dataclasses.replace(
+            self, _values=values, _replicas={}, _left_out={}, _narrow={}, num_replicas=1
+        )
 
     def _without_each(self, name: str) -> Any:
         if name in self._left_out:
             return self._left_out[name]
         return jax.tree.map(lambda x: leave_one_out(x, self._replica_axis), self._replicas[name])
 
-    def _jackknifed(self, count: int) -> list[Self]:
+    def _jackknifed(self, count: int, *, is_narrow: bool = False) -> list[Self]:
         if self._exact:
             return [self] * count
         axis, shared = self._replica_axis, ("preactivations", "gradients")
         stacks = {name: self._without_each(name) for name in self._values}
+        stacks |= self._narrow if is_narrow else {}
         members = []
         for number in range(count):
             taken = operator.methodcaller("take", number, axis)
@@ -113,7 +118,7 @@ class Recorded(eqx.Module):
             return jnp.zeros_like(self._values[name])
         if self.num_replicas == 1:
             return None
-        return jackknife(self._without_each(name), self._replica_axis)
+        return error_bar(self._without_each(name), self._narrow.get(name), self._replica_axis)
 
     def _at(self, values: Array | None, ends: bool) -> Array | None:
         if values is None or not ends:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from .._arrays import flag, root
 from . import _files, _storage, _summary
 from ._encoding import Encoded, NotStorableError, as_lists, encoded, without_data
-from ._estimate import Estimate, jackknife
+from ._estimate import Estimate, error_bar
 from ._ranges import Range, range_of
 from ._recorded import Recorded
 
@@ -43,7 +43,8 @@ class Solution(Recorded):
             examples, and also come with `test_` or `validation_` before their names.
         outputs_stderr, loss_stderr, loss_matrix_stderr, test_outputs_stderr: standard errors,
             which are None with one replica, and 0 for `Exact`.
-        width_bias, width_bias_stderr: `outputs` less the limit's, where `Causal` went dense.
+        width_bias, width_bias_stderr: `outputs` less the limit's, where the solver has measured
+            that. Every error bar then includes its own bias.
         feature_kernel, gradient_kernel: Φ and G, [time, layer, example, example].
         ntk: [time, example, example].
         two_time: the kernels and responses between any two steps.
@@ -75,7 +76,7 @@ class Solution(Recorded):
     loss_matrix_stderr = _error("loss", ends=True)
     test_outputs_stderr = _error("test_outputs")
 
-    width_bias = _value("width_bias", "`outputs` less the limit's, where Causal went dense.")
+    width_bias = _value("width_bias", "`outputs` less the limit's, where that was measured.")
     width_bias_stderr = _error("width_bias")
 
     dead_units = _value("dead_units", "[time, layer]: the share with no slope on any example.")
@@ -228,10 +229,15 @@ class Solution(Recorded):
         (count,) = counts
         if count == 1:
             return Estimate(value, None, 1)
-        families = [solution._jackknifed(count) for solution in solutions]
-        left_out = jnp.asarray([quantity(*group) for group in zip(*families, strict=True)], float)
+
+        def without_each(is_narrow: bool) -> Array:
+            families = [solution._jackknifed(count, is_narrow=is_narrow) for solution in solutions]
+            return jnp.asarray([quantity(*group) for group in zip(*families, strict=True)], float)
+
+        left_out = without_each(False)
+        narrow = without_each(True) if any(solution._narrow for solution in solutions) else None
         bias = (count - 1) * jnp.mean(left_out - value, axis=0) if with_bias else 0
-        return Estimate(value, root(jackknife(left_out) ** 2 + bias**2), count)
+        return Estimate(value, root(error_bar(left_out, narrow) ** 2 + bias**2), count)
 
     def _samples(self, name: str) -> Array | None:
         if name not in self._replicas:

@@ -58,7 +58,7 @@ _STATS = {
     "steps_taken": "phase",
 }
 _STATUS = ("code", "phase", "task", "step", "stable_rate")
-_GROUPS = {"_values": "", "_replicas": "replica_", "_left_out": "left_out_"}
+_GROUPS = {"_values": "", "_replicas": "replica_", "_left_out": "left_out_", "_narrow": "narrow_"}
 
 
 def _axes(name: str, count: int) -> tuple[str, ...]:
@@ -67,7 +67,7 @@ def _axes(name: str, count: int) -> tuple[str, ...]:
         return ("replica", _STATS.get(name.removeprefix("stats_"), "entry"))[:count]
     if name.startswith("earlier_"):
         return ("replica", "earlier_phase", "known_task")[-count:]
-    plain = name.removeprefix("replica_").removeprefix("left_out_")
+    plain = name.removeprefix("replica_").removeprefix("left_out_").removeprefix("narrow_")
     axes = ("replica",) * (plain != name) + (_AXES | _CONTEXT | _OTHERS).get(plain, ())
     if plain in ("ntk", "gradient_kernel") and count > len(axes):
         return (*axes[:-1], "output", axes[-1], "output_2")

@@ -1,7 +1,7 @@
 """An optax optimiser in unit coordinates, where it has a limit."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import optax
 from jaxtyping import PyTree
 
 from .._arrays import Arrays, Scalar
+from ..estimators._estimator import Space
 from ..problem._closures import transformations, with_open_closures
 from ..problem._protocol import StepInfo
 from ._base import UpdateRule
@@ -34,6 +35,7 @@ class MuP(UpdateRule):
         ```
     """
 
+    space: ClassVar[Space] = Space.ENTRYWISE
     optimizer: optax.GradientTransformation
 
     def __init__(self, optimizer: optax.GradientTransformation | optax.MultiSteps):
@@ -58,6 +60,14 @@ class MuP(UpdateRule):
     ) -> tuple[Arrays, optax.OptState]:
         return optax_update(self.optimizer, gradient, state, weights, value=loss)
 
+    def _reads_weights(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> bool:
+        def first_update(weights: Arrays) -> PyTree:
+            zeros = optax.tree.zeros_like(weights)
+            return self._update(zeros, self.init(weights), weights, jnp.zeros(()))
+
+        with naming_the_optimizer(_GIVEN):
+            return reads(first_update, shapes)
+
     def _described(self) -> dict[str, Any]:
         return dict(kind="MuP", optimizer=transformations(self.optimizer.update))
 
@@ -74,15 +84,11 @@ class MuPInUnits(UpdateRule):
     def of(
         mup: MuP,
         measures: tuple[tuple[str, float], ...],
+        unlearned: Arrays,
         initial: Callable[[], Arrays],
         is_limit: bool,
     ) -> "MuPInUnits":
-        def first_update(weights: Arrays) -> PyTree:
-            zeros = optax.tree.zeros_like(weights)
-            return mup._update(zeros, mup.init(weights), weights, jnp.zeros(()))
-
-        with naming_the_optimizer(_GIVEN):
-            needed = reads(first_update, jax.eval_shape(initial))
+        needed = mup._reads_weights(jax.eval_shape(lambda: unlearned))
         return MuPInUnits(mup, initial() if needed else None, measures, is_limit)
 
     def _weights(self, parameters: Arrays) -> Arrays:

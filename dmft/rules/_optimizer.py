@@ -175,7 +175,8 @@ def optimizer_of(
     if isinstance(problem.training, SteppedFlow):
         rule = AdamsBashforth()
     elif isinstance(chosen, MuP):
-        rule = MuPInUnits.of(chosen, measures, initial, is_limit)
+        unlearned = {name: estimator.zeros() for name, estimator in held.items()}
+        rule = MuPInUnits.of(chosen, measures, unlearned, initial, is_limit)
     elif isinstance(chosen, UpdateRule):
         rule = chosen
     elif chosen is not None:

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import on_cpu
-from ..networks._layout import Layout
+from ..networks._layout import Layout, shapes_of
 from ..problem._problem import Problem
 from ..problem._training import GradientFlow
 from ..training._probe import recorded_sizes
 from ..training._record import Record, Timeline
 from ._sharding import devices_on
+from .population._form import Form
 from .population._neurons import carried_examples
 from .population._population import REMEMBERED, examples_at_once
-from .population._weights import shapes_of
 
 _BUSY = 2e9  # bytes: moving so many takes an accelerator far longer than launching a step does
 _CACHE = 5e5  # bytes
@@ -62,7 +62,7 @@ def population_bytes(
     rows += inspected_fields(problem, record)
     state = carried + 2 * hidden * rank
     rows += state * (state_copies(problem) + 2 * replicas * record.checkpoint)
-    return float_bytes() * (samples * rows + 3 * problem.x.size)
+    return float_bytes() * (samples * rows + 2 * problem.x.size)
 
 
 def population_cost(problem: Problem, samples: int, rank: int) -> float:
@@ -90,21 +90,31 @@ class DenseSizes(NamedTuple):
     work: int
 
 
-def dense_sizes(layout: Layout, width: int) -> DenseSizes:
+def dense_sizes(layout: Layout, width: int, form: Form | None = None) -> DenseSizes:
     shapes = shapes_of(layout, width)
+    for site in layout.hidden if form and not form.is_dense else ():
+        assert form is not None
+        shapes[site.name] = form.rank + form.rows(shapes[site.name][0]), shapes[site.name][1]
     sites = [site for site in layout.sites if site.kind in ("input", "hidden")]
     counts = np.array([(math.prod(site.positions), *shapes[site.name]) for site in sites], object)
     positions, fans, sizes = counts.T
-    patches = positions * fans * [site.convolution is not None for site in sites]
+    taps = [
+        site.taps
+        * layout.neurons(site.inputs, width if site.kind == "hidden" else layout.base_width)
+        for site in sites
+    ]
+    patches = positions * taps * [site.convolution is not None for site in sites]
     fields, weights = positions * sizes, sum(map(math.prod, shapes.values()))
     return DenseSizes(
         weights, sum(fields), max(fields), max(2 * patches[0], *patches), sum(fields * (fans + 16))
     )
 
 
-def dense_bytes(problem: Problem, record: Record, width: int, replicas: int) -> float:
+def dense_bytes(
+    problem: Problem, record: Record, width: int, replicas: int, form: Form | None = None
+) -> float:
     """Estimate the working memory while one of so many real networks trains."""
-    layout, sizes = problem.layout, dense_sizes(problem.layout, width)
+    layout, sizes = problem.layout, dense_sizes(problem.layout, width, form)
     recording = min(len(problem.x), examples_at_once(layout)) + REMEMBERED * layout.has_batch_means
     if layout.is_flat:
         fields = 4 * max(problem.batch_size, recording) * sizes.fields
@@ -117,8 +127,8 @@ def dense_bytes(problem: Problem, record: Record, width: int, replicas: int) -> 
     return float_bytes() * total
 
 
-def dense_cost(problem: Problem, width: int) -> float:
-    return 4 * problem.batch_size * dense_sizes(problem.layout, width).work
+def dense_cost(problem: Problem, width: int, form: Form | None = None) -> float:
+    return 4 * problem.batch_size * dense_sizes(problem.layout, width, form).work
 
 
 def record_bytes(problem: Problem, record: Record, timeline: Timeline, replicas: int) -> float:

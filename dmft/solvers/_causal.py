@@ -1,7 +1,6 @@
 """The saddle point solved in time order."""
 
 import dataclasses
-import math
 
 import equinox as eqx
 import jax
@@ -9,14 +8,13 @@ from jaxtyping import PRNGKeyArray
 
 from .._arrays import as_int, flag
 from ..equations._saddle_point import SaddlePoint
-from ..estimators._basis import Basis
-from ..estimators._estimator import Space
 from ..interpreters._limit import Limit
 from ..interpreters._real import Real
 from ..networks._convolutional import ConvNet
 from ..networks._network import Network
 from ..problem._problem import Problem
-from ..problem._training import GradientDescent, above_zero
+from ..problem._training import above_zero
+from ..results._estimate import WIDTH_RATIO
 from ..training._record import Record
 from ..training._state import TrainState
 from ._budget import (
@@ -27,16 +25,20 @@ from ._budget import (
     population_draw_cost,
 )
 from ._refine import as_sampling_tolerance
-from ._solver import DEFAULT_REPLICAS, DEFAULT_SAMPLES, Solver, as_equations, check_limit
+from ._solver import (
+    DEFAULT_REPLICAS,
+    DEFAULT_SAMPLES,
+    FEWEST_REPLICAS,
+    Solver,
+    as_equations,
+    check_limit,
+    decays,
+)
 from .checkpoints._checkpoint import SamplingDesign
+from .population._form import Form, form_of, has_fast_matrices, sampled_estimators, tiled_matrices
 from .population._neurons import conditioning_inputs, draw_neurons, sampling_design
 from .population._population import Population
-from .population._resume import earlier_rank, was_dense
 from .population._weights import dense_estimators, quasi_normals
-
-# A narrower run adds less noise to the extrapolation, and more bias of second order.
-_WIDTH_RATIO = 4
-
 
 _DEFAULT_CHANNELS = 128
 
@@ -49,15 +51,15 @@ class Causal(Solver):
         samples: neurons in each layer of each population. Powers of 2 are the most accurate. With
             convolutions they are channels, of which 64 to 256 are affordable on a CPU.
         replicas: independent populations, whose scatter gives the error bars.
-        tolerance: grow both, and tighten `rank_tolerance`, until the outputs' standard error and
-            their estimated bias are under this in RMS at every record. `stats` then has that
-            `error` and `bias`.
-        extrapolate: remove the outputs' bias of order 1 / `samples`, by training every replica
-            with a quarter of the samples too. It widens the error bars by about half.
-        rank: at depth, room for so many directions in each layer's learned weights. By default
-            it is guessed from the problem's size, and outside `jit` and `vmap` it grows as
-            needed. From half of `samples` on, the learned weights are dense matrices.
-        rank_tolerance: the remainder of a feature vector, relative to its size, that is left out.
+        tolerance: grow both until the outputs' scatter and their estimated bias are under this in
+            RMS at every record. `stats` then has that `error` and `bias`.
+        extrapolate: remove the outputs' bias of order 1 / `samples`, which the error bars otherwise
+            include. It widens their part from the scatter by about half.
+        rank: at depth, room for so many directions in which each layer learns exactly. From half
+            of `samples` on, the learned weights are dense matrices.
+        rank_tolerance: the remainder of a feature vector, relative to its size, for which no new
+            direction is added.
+        blocks: the diagonal blocks that estimate what those directions leave. 1 is a dense matrix.
         equations: a `SaddlePoint`, to solve a variant of the equations.
     """
 
@@ -67,6 +69,7 @@ class Causal(Solver):
     extrapolate: bool = eqx.field(static=True)
     rank: int | None = eqx.field(static=True)
     rank_tolerance: float = eqx.field(static=True)
+    blocks: int | None = eqx.field(static=True)
     equations: SaddlePoint
 
     def __init__(
@@ -78,6 +81,7 @@ class Causal(Solver):
         extrapolate: bool = False,
         rank: int | None = None,
         rank_tolerance: float = 0.05,
+        blocks: int | None = None,
         equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
     ):
         self.samples = as_int(samples, "samples")
@@ -85,74 +89,47 @@ class Causal(Solver):
         self.tolerance = as_sampling_tolerance(tolerance, self.replicas)
         self.extrapolate = flag(extrapolate, "extrapolate")
         # `tolerance` solves again with a quarter of the samples.
-        fewest = _WIDTH_RATIO * (4 if self.tolerance else 1)
+        fewest = WIDTH_RATIO * (4 if self.tolerance else 1)
         if self.extrapolate and self.samples < fewest:
             raise ValueError(f"`extrapolate` needs at least {fewest} `samples`, not {samples}")
-        self.rank = None if rank is None else as_int(rank, "rank")
+        self.rank = None if rank is None else as_int(rank, "rank", minimum=0)
+        self.blocks = None if blocks is None else as_int(blocks, "blocks")
         self.rank_tolerance = above_zero(rank_tolerance, "rank_tolerance")
         self.equations = as_equations(equations)
 
-    def _capacity(self, problem: Problem) -> int | None:
-        """Return the rows of each basis, or None for dense matrices."""
-        if not (problem.layout.is_fully_connected and problem.layout.hidden):
-            return None
-        rank = self.rank
-        if rank is None:
-            rank = 16 * math.ceil(2 + problem.trained * math.sqrt(problem.num_outputs) / 2)
-            if isinstance(problem.training, GradientDescent):
-                rank = min(rank, max(1, problem.batch_size * sum(problem.steps)))
-        rank += earlier_rank(problem)
-        dense = problem.space == Space.EXPLICIT or 2 * rank >= self.samples or was_dense(problem)
-        return None if dense else rank
+    def _form(self, problem: Problem) -> Form:
+        return form_of(problem, self.samples, self.rank, self.blocks)
 
     def _check(self, problem: Problem, record: Record) -> tuple[str, ...]:
         check_limit(problem, record, self.equations, self.samples)
-        notes = super()._check(problem, record)
-        if self.extrapolate and (record.checkpoint or problem.start is not None):
+        if self.extrapolate and problem.start is not None and problem.start.narrow is None:
             raise ValueError(
-                "A checkpoint holds populations of one size, so `extrapolate=True` cannot be used "
-                "with `Record(checkpoint=True)` or `start`: train all the tasks in one solve"
+                "`extrapolate=True` needs a `start` that holds narrower populations too: give the "
+                "earlier solve `extrapolate=True` as well"
             )
-        if self._dense(problem) and not self.extrapolate:
-            why = f"The learned weights need a rank too near the {self.samples:,} samples"
-            if not problem.layout.is_fully_connected:
-                why = "Weights between layers learn from every position, or differ in size"
-            elif problem.space == Space.EXPLICIT:
-                why = "The optimiser, a method or a new `velocity` acts on single weights"
-            notes += (
-                f"{why}, so Causal keeps them as dense matrices: it is an ensemble of networks of "
-                "that width, with a bias that more `samples` lower."
-                + " `Solution.width_bias` estimates it, and `Causal(extrapolate=True)` removes it."
-                * (problem.start is None),
-            )
-        return notes
+        return super()._check(problem, record)
 
-    def _enlarged(self, problem: Problem) -> "Causal | None":
-        rank = self._capacity(problem)
-        return (
-            None
-            if rank is None
-            else dataclasses.replace(self, rank=2 * rank - earlier_rank(problem))
+    def _settled(self, problem: Problem) -> "Causal":
+        form = self._form(problem)
+        return dataclasses.replace(
+            self, rank=form.rank, blocks=form.blocks, tolerance=None, extrapolate=False
         )
 
     def _untimed(self, problem: Problem) -> tuple["Causal", Problem]:
-        rank = None
-        if problem.layout.hidden:
-            capacity = self._capacity(problem)
-            rank = self.samples if capacity is None else capacity - earlier_rank(problem)
-        own = dataclasses.replace(self, replicas=1, tolerance=None, extrapolate=False, rank=rank)
+        own = dataclasses.replace(self._settled(problem), replicas=1)
         return own, dataclasses.replace(problem, timed=None)
 
     def _bytes(self, problem: Problem, record: Record) -> float:
-        given = problem, record, self.samples, self.replicas
+        given, form = (problem, record, self.samples, self.replicas), self._form(problem)
         if not problem.layout.is_fully_connected:
-            return dense_bytes(*given)
-        return population_bytes(*given, self._capacity(problem) or self.samples)
+            return dense_bytes(*given, form)
+        return population_bytes(*given, form.rows(self.samples))
 
     def _step_cost(self, problem: Problem, record: Record) -> float:
+        form = self._form(problem)
         if not problem.layout.is_fully_connected:
-            return dense_cost(problem, self.samples)
-        return population_cost(problem, self.samples, self._capacity(problem) or self.samples)
+            return dense_cost(problem, self.samples, form)
+        return population_cost(problem, self.samples, form.rank + form.rows(self.samples))
 
     def _draw_cost(self, problem: Problem, record: Record) -> float:
         return population_draw_cost(problem, self.samples)
@@ -168,21 +145,21 @@ class Causal(Solver):
         inputs = conditioning_inputs(problem, self.samples)
         return dataclasses.replace(sampling_design(problem, key), conditioning_inputs=inputs)
 
-    def _dense(self, problem: Problem) -> bool:
-        return bool(problem.layout.hidden) and self._capacity(problem) is None
+    def _needs_narrower(self, problem: Problem, record: Record) -> bool:
+        if self.extrapolate or not problem.layout.hidden or problem.start is not None:
+            return self.extrapolate or super()._needs_narrower(problem, record)
+        # A later training may be a large one, and it can measure its bias only if this one does.
+        form, is_kept = self._form(problem), record.checkpoint
+        is_rough = is_kept or form.is_short or not form.rank or self.rank is not None
+        is_rough = is_rough and self.replicas >= FEWEST_REPLICAS
+        return form.is_dense or is_rough or super()._needs_narrower(problem, record)
 
-    def _narrower(self, problem: Problem) -> "Causal | None":
-        if self.extrapolate:
-            # The truncation's error is of second order, so it then grows as the width's does.
-            return dataclasses.replace(
-                self,
-                samples=self.samples // _WIDTH_RATIO,
-                rank_tolerance=self.rank_tolerance * _WIDTH_RATIO**0.5,
-                extrapolate=False,
-            )
-        if not self._dense(problem) or self.samples < 2 or problem.start is not None:
-            return None
-        return dataclasses.replace(self, samples=self.samples // 2, rank=self.samples)
+    def _narrower(self, problem: Problem) -> "Causal":
+        own = self._settled(problem)
+        narrow = dataclasses.replace(own, samples=self._narrow_samples)
+        # Its rank must not reach the point at which it would turn dense, and lose the blocks' bias.
+        room = narrow.samples // 2 - 1 - self._form(problem).inherited
+        return dataclasses.replace(narrow, rank=max(0, min(own.rank or 0, room)))
 
     def _model(
         self,
@@ -192,17 +169,20 @@ class Causal(Solver):
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Population:
-        if not problem.layout.is_fully_connected:
-            normals, noise = quasi_normals(problem, self.samples, key), jax.random.fold_in(key, 3)
-            estimators = dense_estimators(problem, self.samples, normals)
-            return Population(problem, self.equations, estimators, Real, earlier, noise)
-        known = earlier.summary["directions"] if earlier and earlier.summary else None
-        rank = self._capacity(problem)
-        basis = None if rank is None else Basis.empty(rank, self.samples)
-        estimators = draw_neurons(problem, design, self.samples, basis, key, known)
-        return Population(
-            problem, self.equations, estimators, Limit, earlier, tolerance=self.rank_tolerance
-        )
+        form, samples, noise = self._form(problem), self.samples, jax.random.fold_in(key, 3)
+        is_fast = has_fast_matrices(problem, form)
+        if problem.layout.is_fully_connected:
+            known = earlier.summary["directions"] if earlier and earlier.summary else None
+            estimators = draw_neurons(problem, design, samples, form, key, known)
+        else:
+            estimators = dense_estimators(problem, samples, quasi_normals(problem, samples, key))
+            if is_fast:
+                matrices = tiled_matrices(problem.layout, samples, jax.random.fold_in(key, 1))
+                estimators |= sampled_estimators(problem, matrices, form, samples)
+        # Pairs serve any richness and any decay. Where neither needs them, plain arrays cost less.
+        is_plain = not is_fast or (problem.is_rich and not decays(problem))
+        given = estimators, Real if is_plain else Limit, earlier, noise
+        return Population(problem, self.equations, *given, tolerance=self.rank_tolerance, form=form)
 
 
 def default_samples(network: Network) -> int:

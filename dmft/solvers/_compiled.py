@@ -8,16 +8,19 @@ import itertools
 import os
 import pathlib
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from .._arrays import product_precision
+
 Result = TypeVar("Result")
 
 _KEPT = 128  # a program holds up to 20 MB and 500 memory mappings, and most a tenth of that
+_LARGE = 2**20  # numbers
 _ONCE = threading.Lock()
 
 
@@ -75,7 +78,10 @@ class Program:
         def run(*parts: Sealed) -> Sealed:
             if effort is Effort.FULL:  # a solve makes room for its small programs itself
                 make_room_to_compile()
-            return Sealed.of(function(*(one for part in parts for one in part.opened())))
+            found = function(*(one for part in parts for one in part.opened()))
+            # XLA would copy an argument that is returned, such as the data in every replica.
+            large = {id(x): _Given(n) for n, x in enumerate(_arrays(parts)) if x.size > _LARGE}
+            return Sealed.of(jax.tree.map(lambda x: large.get(id(x), x), found) if large else found)
 
         _quieten_the_cache()
         run.__name__ = run.__qualname__ = function.__name__.lstrip("_")
@@ -87,12 +93,12 @@ class Program:
     def __call__(self, *parts: Sealed) -> Sealed:
         while self.compiling is not None and self.compiling.is_alive():
             self.compiling.join(0.01)  # so that Ctrl-C is felt
-        return self.jitted(*parts)
+        return _with_given(self.jitted(*parts), parts)
 
     def compile_ahead(self, *parts: Sealed) -> Sealed:
         """Start compiling into JAX's cache on another thread, and return the result's shapes."""
         if self.compiling is None:
-            lowered, is_double = self.jitted.lower(*parts), _is_double()
+            lowered, is_double = self.jitted.lower(*parts), is_double_precision()
 
             def compile_quietly() -> None:
                 # Precision is set for each thread. After an error, the call compiles and raises.
@@ -106,28 +112,50 @@ class Program:
 
     def for_threads(self, *parts: Sealed) -> Callable[..., Sealed]:
         """Return it as compiled under this thread's settings of JAX, which others do not share."""
-        compiled, is_double = self.jitted.lower(*parts).compile(), _is_double()
+        compiled, is_double = self.jitted.lower(*parts).compile(), is_double_precision()
 
         def call(*parts: Sealed) -> Sealed:
             with jax.enable_x64(is_double):
-                return jax.block_until_ready(compiled(*parts))
+                return _with_given(jax.block_until_ready(compiled(*parts)), parts)
 
         return call
 
     def shapes(self, *parts: Sealed) -> Sealed:
         if self._shapes is None:
             self._shapes = self.jitted.eval_shape(*parts)
-        return self._shapes
+        return _with_given(self._shapes, parts)
 
 
-def _is_double() -> bool:
+@dataclasses.dataclass(frozen=True)
+class _Given:
+    """Stands in a program's result for this one of its arguments' arrays."""
+
+    number: int
+
+
+def _arrays(parts: Sequence[Sealed]) -> list[Any]:
+    return [array for part in parts for array in part.arrays]
+
+
+def _with_given(found: Sealed, parts: Sequence[Sealed]) -> Sealed:
+    if not any(isinstance(leaf, _Given) for leaf in found.rest[0]):
+        return found
+    given = _arrays(parts)
+    return Sealed.of(
+        jax.tree.map(lambda x: given[x.number] if isinstance(x, _Given) else x, found.opened())
+    )
+
+
+def is_double_precision() -> bool:
     return jax.dtypes.canonicalize_dtype(float).itemsize == 8
 
 
 def signature_of(*parts: Sealed) -> Hashable:
     canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
-    return _is_double(), *(
-        (p.rest, *((x.shape, canonical(x.dtype)) for x in p.arrays)) for p in parts
+    return (
+        is_double_precision(),
+        product_precision(),
+        *((p.rest, *((x.shape, canonical(x.dtype)) for x in p.arrays)) for p in parts),
     )
 
 

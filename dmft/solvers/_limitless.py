@@ -83,7 +83,13 @@ def with_single_networks(solution: Solution) -> Solution:
     own = {name: solution._replicas[name] for name in solution._left_out}
     values = {name: solution._values[name] for name in own}
     values, left_out = _chosen(solution.status.code, own, (values, solution._left_out))
-    return dataclasses.replace(solution, _values=solution._values | values, _left_out=left_out)
+    found = dataclasses.replace(solution, _values=solution._values | values, _left_out=left_out)
+    # With no limit, there is no bias from it.
+    is_limitless = solution.status.code == Code.NO_LIMIT
+    narrow = {
+        n: jnp.where(is_limitless, found._without_each(n), x) for n, x in found._narrow.items()
+    }
+    return dataclasses.replace(found, _narrow=narrow)
 
 
 @jax.jit
@@ -98,9 +104,13 @@ def note_on_scatter(solution: Solution, samples: int) -> str | None:
     code, scatter = concrete_or_none(solution.status.code), _scatter(solution)
     if code == Code.NO_LIMIT:
         return solution.status.message
-    # A larger population has been tested; and with `width_bias`, the bias has been measured.
-    is_checked = samples >= _FEWEST_SAMPLES or solution.width_bias is not None
-    if is_checked or scatter is None or not scatter[0] > _CLOSE:
+    bias = None if solution.width_bias is None else concrete_or_none(solution.width_bias)
+    if code == Code.SUCCESS and bias is not None and np.isinf(bias).any():
+        return (
+            "The narrower populations that measure the bias have diverged, so the "
+            "error bars are infinite from there on. Raise `samples`, or lower the learning rate."
+        )
+    if samples >= _FEWEST_SAMPLES or scatter is None or not scatter[0] > _CLOSE:
         return None
     return (
         f"The replicas differ by {scatter[0]:.0%} of the outputs' size, so their mean may be "

@@ -18,8 +18,9 @@ from ..results._solution import Solution
 from ..training._record import Record, Timeline, timeline
 from ._budget import record_advice, record_bytes, refuse_if_too_large
 from ._compiled import Sealed, bounded_jit, is_new, make_room_to_compile, signature_of
-from ._eager import Eager, TracedError
-from ._segments import Monitor, Segmented, is_long, work_of
+from ._eager import Eager
+from ._groups import TracedError
+from ._segments import Monitor, is_long, work_of
 from ._sharding import check_mesh, is_spread
 from ._solver import Solver, as_solved, in_cheapest_space
 from ._stages import Settings, Traced, run_stages, with_settings
@@ -37,15 +38,14 @@ def solve_once(
     monitor: Monitor,
     throw: bool,
 ) -> Solution:
-    """Solve with these settings, and again with a larger rank if that runs out."""
+    """Solve with these settings, and again with more room if `Exact` runs out of it."""
     while True:
         network, tasks, training, solver, checkpoint = settings
         shapes, marks, notes, size = planned(settings, record)
         policy = policy_of(derivative, solver, shapes, record)
         work = work_of(solver, shapes, record, marks)
         if found := _solved_eagerly(settings, record, marks, key, work, monitor):
-            solver, solution = found
-            notes = solver._check(shapes, record)
+            solution = found
         else:
             when_differentiated(settings, record, marks, policy, size)
             if policy is None:
@@ -56,7 +56,6 @@ def solve_once(
                     settings, key
                 )
         solution = dataclasses.replace(solution, notes=notes)
-        # Only a long solve grows its rank as it goes. For another, starting again costs little.
         larger = solver._enlarged(shapes)
         if larger is None or not has_code(solution.status, Code.RANK_EXHAUSTED):
             return solution
@@ -92,7 +91,8 @@ def planned(settings: Settings, record: Record) -> tuple[Problem, Timeline, tupl
         method._check(shapes)
     marks = timeline(record, training, shapes.num_phases)
     working = solver._working_bytes(shapes, record)
-    records = record_bytes(shapes, record, marks, solver._replicas)
+    copies = 2 if solver._samples and solver._needs_narrower(shapes, record) else 1
+    records = copies * record_bytes(shapes, record, marks, solver._replicas)
     advice = record_advice(shapes, record, marks) or "Use fewer `replicas`, examples or phases."
     advice = advice if records > solver._bytes(shapes, record) else solver._advice(shapes, record)
     refuse_if_too_large(working + records, advice)
@@ -106,23 +106,20 @@ def _solved_eagerly(
     key: PRNGKeyArray,
     work: float,
     monitor: Monitor | None,
-) -> tuple[Solver, Solution] | None:
+) -> Solution | None:
     """Return None, having done no long work, if the solve is being transformed."""
     # The new array shows a surrounding `jit` even where all the settings are constants.
     if is_spread() or not is_eager((settings, key, jax.device_put(0))):
         return None
     try:
-        if monitor is not None and is_long(work):
-            driver: Eager = Segmented(work, monitor=monitor)
-        else:
-            driver = Eager(work)
-            if is_new(signature_of(Sealed.of((settings, record, marks, key)))):
-                make_room_to_compile()
-                run_stages(Eager(work, ahead=True), settings, record, marks, key)
-        solver, solution = run_stages(driver, settings, record, marks, key)
+        driver = Eager(work, monitor=monitor if is_long(work) else None)
+        if not driver.monitor and is_new(signature_of(Sealed.of((settings, record, marks, key)))):
+            make_room_to_compile()
+            run_stages(Eager(work, ahead=True), settings, record, marks, key)
+        solution = run_stages(driver, settings, record, marks, key)
     except TracedError:
         return None
-    return solver, with_settings(solution, (*settings[:3], solver, settings[4]), record, key)
+    return with_settings(solution, settings, record, key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,14 +137,14 @@ class _Core:
         key: PRNGKeyArray,
     ) -> Solution:
         found = None if way else _solved_eagerly(settings, record, marks, key, self.work, None)
-        return found[1] if found else _traced(settings, record, marks, way, key)
+        return found or _traced(settings, record, marks, way, key)
 
 
 @bounded_jit
 def _traced(
     settings: Settings, record: Record, marks: Timeline, way: Derivative | None, key: PRNGKeyArray
 ) -> Solution:
-    solution = run_stages(Traced(), stand_in(settings, way), record, marks, key)[1]
+    solution = run_stages(Traced(), stand_in(settings, way), record, marks, key)
     return with_settings(solution, settings, record, key)
 
 

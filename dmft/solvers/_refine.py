@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import concrete_or_none, precision, unreachable
+from ..problem._problem import Problem
 from ..problem._training import above_zero
+from ..results._estimate import Estimate
 from ..results._solution import Solution
+from ._solver import FEWEST_REPLICAS
 
-_FEWEST_REPLICAS = 4
 _CACHED_SAMPLES = 2**14  # up to here a larger population is the cheaper way to a smaller error
 _MOST_SAMPLES = 2**25  # over all replicas
 _MARGIN = 1.3
@@ -21,20 +23,19 @@ _MARGIN = 1.3
 def as_sampling_tolerance(value: float | None, replicas: int) -> float | None:
     if value is None:
         return None
-    if replicas < _FEWEST_REPLICAS:
+    if replicas < FEWEST_REPLICAS:
         raise ValueError(
-            f"`tolerance` needs an error bar from at least {_FEWEST_REPLICAS} `replicas`"
+            f"`tolerance` needs an error bar from at least {FEWEST_REPLICAS} `replicas`"
         )
     return above_zero(value, "tolerance")
 
 
 def refined(
-    solve: Callable[[Any], Solution], solver: Any, *, is_random: bool
+    solve: Callable[[Any], Solution], solver: Any, problem: Problem
 ) -> tuple[Any, Solution]:
     """Return the solver that meets the tolerance, and its solution.
 
-    The bias falls as 1 / samples, so a quarter of them adds three times as much again. Where
-    training `is_random`, the replicas differ at any number of samples.
+    The bias falls as 1 / samples, so a quarter of them adds three times as much again.
     """
     tolerance, solver = solver.tolerance, dataclasses.replace(solver, tolerance=None)
     if tolerance < 16 * precision():
@@ -48,22 +49,14 @@ def refined(
             )
         if solution.status.name != "success":
             return solver, solution
-        variance = _mean_square(solution.outputs_stderr)
+        variance = _mean_square(dataclasses.replace(solution, _narrow={}).outputs_stderr)
         error, bias = math.sqrt(variance.max()), 0.0
         if error <= tolerance:
-            if (truncation := _truncation(solve, solver, solution)) > tolerance / 2:
-                solver = dataclasses.replace(solver, rank_tolerance=solver.rank_tolerance / 2)
-                continue
-            coarse = solve(dataclasses.replace(solver, samples=max(1, solver.samples // 4)))
-            # The two share a key, and so some noise: the paired bar takes out what is left.
-            gap = coarse.estimate(lambda a, b: a.outputs - b.outputs, solution)
-            squares = _mean_square(gap.value) - _mean_square(gap.stderr)
-            bias = math.sqrt(max(0, squares.max())) / 3 if coarse.status else math.inf
-            bias += truncation
+            bias = _bias(solve, solver, solution, problem)
             if bias <= tolerance:
                 found = dict(error=jnp.asarray(error), bias=jnp.asarray(bias))
                 return solver, dataclasses.replace(solution, stats=solution.stats | found)
-        solver = _larger(solver, (error / tolerance) ** 2, bias / tolerance, is_random)
+        solver = _larger(solver, (error / tolerance) ** 2, bias / tolerance, problem.is_random)
         if solver.samples * solver.replicas > _MOST_SAMPLES:
             raise ValueError(
                 f"`tolerance`={tolerance:g} would need about {solver.samples * solver.replicas:,} "
@@ -72,13 +65,23 @@ def refined(
             )
 
 
-def _truncation(solve: Callable[[Any], Solution], solver: Any, solution: Solution) -> float:
-    """Bound the error of a truncated rank by the effect of doubling `rank_tolerance`."""
-    if not np.any(concrete_or_none(solution.stats.get("truncated", 0))):  # type: ignore[arg-type]
-        return 0.0
-    looser = solve(dataclasses.replace(solver, rank_tolerance=2 * solver.rank_tolerance))
-    gap = _mean_square(looser.outputs - solution.outputs).max()
-    return math.sqrt(gap) if looser.status else math.inf
+def _bias(
+    solve: Callable[[Any], Solution], solver: Any, solution: Solution, problem: Problem
+) -> float:
+    """Return the outputs' RMS bias at the worst record, with its own noise taken off."""
+    if solution.width_bias is not None:
+        gap = Estimate(solution.width_bias, solution.width_bias_stderr, solver.replicas)
+    elif not solver._narrow_samples:
+        return math.inf
+    else:
+        narrower, gain = solver._narrower(problem), solver.samples / solver._narrow_samples - 1
+        if solver._extrapolates:  # what is left is of second order, so this errs on the safe side
+            narrower = dataclasses.replace(narrower, extrapolate=True)
+        pair = (dataclasses.replace(one, _narrow={}) for one in (solve(narrower), solution))
+        # The two share a key, and so some noise: the paired bar takes out what is left.
+        gap = next(pair).estimate(lambda a, b: (a.outputs - b.outputs) / gain, *pair)
+    square = (_mean_square(gap.value) - _mean_square(gap.stderr)).max()
+    return math.sqrt(max(0, square)) if np.isfinite(square) else math.inf
 
 
 def _mean_square(values: Any) -> np.ndarray:
@@ -86,7 +89,10 @@ def _mean_square(values: Any) -> np.ndarray:
 
 
 def _larger(solver: Any, variance: float, bias: float, is_random: bool) -> Any:
-    """`variance` and `bias` are multiples of what is allowed. Sizes grow by powers of 2."""
+    """`variance` and `bias` are multiples of what is allowed. Sizes grow by powers of 2.
+
+    Where training `is_random`, the replicas differ at any number of samples.
+    """
 
     def doubled(factor: float) -> int:
         return 2 ** max(0, math.ceil(math.log2(max(factor, 1))))

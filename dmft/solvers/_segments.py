@@ -1,34 +1,32 @@
 """A long solve, run from the host a fraction of a second at a time.
 
-Between two segments the host can draw a progress bar, notice Ctrl-C, save where it is, and give a
-rank more room. The compiled pieces are the driver's own, and hold no callback.
+Between two segments the host can draw a progress bar, notice Ctrl-C, and save where it is. The
+compiled pieces are the driver's own, and hold no callback.
 """
 
+import contextlib
 import dataclasses
 import pathlib
+import sys
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from ..problem._problem import Problem
-from ..problem._status import Code
 from ..results._encoding import encoded
 from ..training._course import Course
 from ..training._driver import LoopState, advance_through, begin, finish
 from ..training._model import Run
 from ..training._record import Record, Timeline
-from ._bar import progress_bar
-from ._budget import refuse_if_too_large
-from ._compiled import Sealed, bounded_jit
-from ._eager import Eager, Group, stacked, waited
+from ._compiled import Sealed, bounded_jit, is_double_precision
+from ._groups import Group, stacked, waited
 from ._snapshot import Snapshot
 from ._solver import Solver
-from .checkpoints._checkpoint import SamplingDesign
-from .population._resume import with_larger_rank
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -57,103 +55,77 @@ def is_long(work: float) -> bool:
     return work >= _LONG
 
 
-@dataclasses.dataclass(frozen=True)
-class Segmented(Eager):
-    monitor: Monitor = Monitor()
+def in_segments(
+    monitor: Monitor,
+    solver: Solver,
+    drawn: Callable[[int], Sealed],
+    groups: int,
+    threads: int,
+    record: Record,
+    course: Course,
+) -> Run:
+    """Train the groups of replicas, `threads` at once, through a few chunks at a time."""
+    lengths = np.asarray(course.chunks.length[: course.count], float)
+    shares, count = np.cumsum([0, *lengths]) / max(lengths.sum(), 1), 1
+    threads = max(n for n in range(1, max(threads, 1) + 1) if groups % n == 0)
+    identity = repr((encoded(solver).text, record, [x.tolist() for x in course.chunks]))
+    snapshot, is_double = Snapshot(monitor.snapshots, identity), is_double_precision()
 
-    def train(
-        self,
-        solver: Solver,
-        problem: Problem,
-        design: SamplingDesign,
-        record: Record,
-        course: Course,
-    ) -> tuple[Solver, Run]:
-        lengths, count = np.asarray(course.chunks.length[: course.count], float), 1
-        shares = np.cumsum([0, *lengths]) / max(lengths.sum(), 1)
-        with progress_bar(type(solver).__name__, self.monitor.progress) as show:
-            current = _SegmentedRun(self, solver, problem, design, record, course)
+    def drawn_from(first: int) -> list[tuple[Group, Record, Course]]:
+        return [
+            (drawn(group).opened()[0], record, course) for group in range(first, first + threads)
+        ]
 
-            def done() -> float:
-                return min((len(current.runs) + shares[current.place]) / current.groups, 1)
+    def advanced(start: int, stop: int) -> list[LoopState]:
+        def one(given: tuple[Group, Record, Course], carry: LoopState) -> LoopState:
+            with jax.enable_x64(is_double):  # which is set for each thread
+                return waited(_advance(*given, carry, np.array([start, stop])))
 
-            show(done())
-            while not current.is_last:
-                if current.place == len(lengths):
-                    current.runs.append(current.run())
-                    current.begin(len(current.runs))
-                stop, clock = min(current.place + count, len(lengths)), time.monotonic()
-                carry = current.advanced(stop)
-                is_full = np.any(np.asarray(carry.status.code) == Code.RANK_EXHAUSTED)
-                if is_full and (larger := solver._enlarged(problem)) is not None:
-                    advice = larger._advice(problem, record)
-                    refuse_if_too_large(larger._working_bytes(problem, record), advice)
-                    solver, smaller = larger, current
-                    current = _SegmentedRun(self, solver, problem, design, record, course)
-                    current.take_over(smaller)
-                    continue
-                speed = (stop - current.place) / max(time.monotonic() - clock, 1e-4)
-                count = int(np.clip(speed * _SEGMENT_SECONDS, 1, 4 * count))
-                current.carry, current.place = carry, stop
-                show(done())
-                current.snapshot.write(current.runs, carry, stop, is_last=current.is_last)
-        return solver, stacked([*map(Sealed.of, (*current.runs, current.run()))]).opened()
+        # The first segment compiles, under this thread's settings of JAX.
+        return [*(pool.map if threads > 1 and stop else map)(one, wave, carries)]
+
+    bar = progress_bar(type(solver).__name__, monitor.progress)
+    with bar as show, ThreadPoolExecutor(threads) as pool:
+        wave = drawn_from(0)
+        carries = [_begin(*given) for given in wave]
+        carries = advanced(0, 0)
+        runs, carries, place = snapshot.read(_finish(*wave[0], carries[0]), carries)
+        for first in range(resumed := len(runs), groups, threads):
+            wave = drawn_from(first) if first else wave
+            if first > resumed:
+                carries, place = [_begin(*given) for given in wave], 0
+            while place < len(lengths):
+                show((first + threads * shares[place]) / groups)
+                stop, clock = min(place + count, len(lengths)), time.monotonic()
+                carries = advanced(place, stop)
+                speed = (stop - place) / max(time.monotonic() - clock, 1e-4)
+                count, place = int(np.clip(speed * _SEGMENT_SECONDS, 1, 4 * count)), stop
+                is_last = (first + threads, stop) == (groups, len(lengths))
+                snapshot.write(runs, carries, place, is_last=is_last)
+            runs += [_finish(*given, carry) for given, carry in zip(wave, carries, strict=True)]
+    return stacked([*map(Sealed.of, runs)]).opened()
 
 
-class _SegmentedRun:
-    """One solver's way through its groups of replicas, and through the chunks of each."""
+@contextlib.contextmanager
+def progress_bar(name: str, display: "bool | Progress") -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the share done. A caller's own `display` gets one more row."""
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if display is False or (display is True and not is_watched):
+        yield lambda share: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
 
-    def __init__(
-        self,
-        driver: Segmented,
-        solver: Solver,
-        problem: Problem,
-        design: SamplingDesign,
-        record: Record,
-        course: Course,
-    ):
-        self.record, self.course = record, course
-        self.drawn = driver.draws(solver, problem, design, record)
-        self.groups = solver._replicas // solver._group(problem, record)
-        identity = repr((encoded(solver).text, record, [x.tolist() for x in course.chunks]))
-        self.snapshot = Snapshot(driver.monitor.snapshots, identity)
-        self.begin(0)
-        self.carry = self.advanced(0)  # this compiles, which must not count towards the estimate
-        self.blank = self.run()
-        self.runs, carry, place = self.snapshot.read(self.blank, self.carry)
-        if self.runs:
-            self.begin(len(self.runs))
-        self.carry, self.place = carry, place
-
-    def begin(self, group: int) -> None:
-        self.given = *self.drawn(group).opened(), self.record, self.course
-        self.carry, self.place = waited(_begin(*self.given)), 0
-
-    def advanced(self, stop: int) -> LoopState:
-        return waited(_advance(*self.given, self.carry, np.array([self.place, stop])))
-
-    def run(self) -> Run:
-        return _finish(*self.given, self.carry)
-
-    @property
-    def is_last(self) -> bool:
-        return self.place == self.course.count and len(self.runs) + 1 == self.groups
-
-    def take_over(self, other: "_SegmentedRun") -> None:
-        """Go on from where a run of smaller rank stands, unless a snapshot is further on."""
-        if self.groups != other.groups:  # fewer now fit side by side, so all begin again
-            return
-        state = with_larger_rank(other.carry.state, self.carry.state)
-        is_ahead = (len(self.runs), self.place) > (len(other.runs), other.place)
-        room = self.blank.state
-        kept = [run.state and room and with_larger_rank(run.state, room) for run in other.runs]
-        # A method's state cannot follow, unless it is a tree of parameters.
-        shapes = [jax.tree.map(jnp.shape, x) for x in (state, self.carry.state, room, *kept)]
-        if is_ahead or shapes[0] != shapes[1] or any(one != shapes[2] for one in shapes[3:]):
-            return
-        self.runs = [dataclasses.replace(r, state=s) for r, s in zip(other.runs, kept, strict=True)]
-        self.begin(len(self.runs))
-        self.carry, self.place = other.carry._replace(state=state), other.place
+    with contextlib.ExitStack() as stack:
+        if not isinstance(display, Progress):
+            # A notebook redraws a line as a terminal does, and so needs no widgets.
+            console = Console(stderr=True, force_terminal=True, force_jupyter=False)
+            display = stack.enter_context(
+                Progress(console=console, transient=True, redirect_stdout=False)
+            )
+        rows, row = display, display.add_task(f"{name}:", total=100)
+        stack.callback(rows.remove_task, row)
+        yield lambda share: rows.update(row, completed=100 * share)
 
 
 @bounded_jit

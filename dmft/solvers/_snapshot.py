@@ -18,7 +18,7 @@ _SECONDS = 60.0  # between two writes
 
 
 class Snapshot:
-    """The finished replicas' runs, and the present one's carry. Without a prefix it does nothing.
+    """The finished replicas' runs, and the present ones' carries. Without a prefix it does nothing.
 
     Only arrays are stored, so the file's name must fix their meaning: the prefix stands for the
     problem and for dmft's own code, and a digest for the rest.
@@ -30,7 +30,7 @@ class Snapshot:
         self.path = prefix and prefix.with_name(f"{prefix.name}.{digest}.snapshot")
         self.written = self.began = time.monotonic()
 
-    def read(self, run: Run, carry: LoopState) -> tuple[list[Run], LoopState, int]:
+    def read(self, run: Run, carry: list[LoopState]) -> tuple[list[Run], list[LoopState], int]:
         """Return what was saved, given trees of its shapes; or after damage, a fresh start."""
         body = None
         with contextlib.suppress(OSError):
@@ -44,7 +44,7 @@ class Snapshot:
                     return runs, carry, int(file["place"])
         return [], carry, 0
 
-    def write(self, runs: list[Run], carry: LoopState, place: int, *, is_last: bool) -> None:
+    def write(self, runs: list[Run], carry: list[LoopState], place: int, *, is_last: bool) -> None:
         """Save, if it is due. The end of a long run is kept too, since another run may follow."""
         since = self.began if is_last else self.written
         if self.path is not None and time.monotonic() - since >= _SECONDS:

@@ -131,7 +131,8 @@ def solve_under(
 
     refines, is_random = getattr(solver, "tolerance", None), False
     if refines or getattr(solver, "_exact", False):
-        is_random = planned((network, tasks, training, solver, checkpoint), record)[0].is_random
+        shapes = planned((network, tasks, training, solver, checkpoint), record)[0]
+        is_random = shapes.is_random
         solver = solver._for_own_draws() if is_random else solver
 
     def attempt(solver: Solver, training: Training = training) -> Solution:
@@ -147,12 +148,12 @@ def solve_under(
                 frozen((network, tasks, training, smaller, None)), bare, key, None, monitor, False
             )
 
-        if checkpoint is None and not solver._extrapolates:  # which has run them already
+        if checkpoint is None and not (solver._extrapolates or solution._narrow):  # as they have
             solution = tested(solution, solver._samples, with_fewer)
         return with_single_networks(solution)
 
     if refines:
-        sized, solution = refined(attempt, solver, is_random=is_random)
+        sized, solution = refined(attempt, solver, shapes)
     else:
         sized, solution = solver, attempt(solver)
     if has_code(solution.status, Code.DIVERGED):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._arrays import is_eager
+from .._arrays import Scalar, is_eager
 from ..equations._saddle_point import SaddlePoint
 from ..estimators._estimator import Space
 from ..methods._base import Method
@@ -19,6 +19,7 @@ from ..networks._mlp import MLP, StandardMLP
 from ..networks._network import Network
 from ..problem._problem import Problem
 from ..problem._training import GradientDescent, Training
+from ..results._estimate import WIDTH_RATIO
 from ..rules._base import UpdateRule
 from ..rules._mup import MuP
 from ..training._model import Model
@@ -29,6 +30,8 @@ from .checkpoints._checkpoint import SamplingDesign
 from .derivatives._second_order import Setting
 
 DEFAULT_SAMPLES, DEFAULT_REPLICAS = 2048, 16
+FEWEST_REPLICAS = 4  # for an error bar that says much
+_AMPLE = 64  # samples for each replica, from which the bias is under half the scatter
 
 
 class Solver(eqx.Module):
@@ -123,6 +126,9 @@ class Solver(eqx.Module):
         """Return the network that this solver trains, given the user's."""
         return network
 
+    def _richness(self, network: Network) -> Scalar:
+        return network.richness
+
     def _design(self, problem: Problem, record: Record, key: PRNGKeyArray) -> SamplingDesign:
         """Return what all replicas are drawn from."""
         return SamplingDesign(key if problem.start is None else problem.start.key)
@@ -139,9 +145,26 @@ class Solver(eqx.Module):
         """Whether `_model` does the main work itself."""
         return False
 
-    def _narrower(self, problem: Problem) -> "Solver | None":
-        """Return the solver whose answer shows this one's bias from finite width, if it has one."""
-        return None
+    def _needs_narrower(self, problem: Problem, record: Record) -> bool:
+        """Whether the bias from finite width could matter beside the scatter.
+
+        The one over the other grows as √(replicas / samples). The interval of a few replicas is
+        so wide that it holds any bias that they could measure.
+        """
+        if problem.start is not None:
+            return problem.start.narrow is not None
+        return self._replicas >= FEWEST_REPLICAS and self._samples < _AMPLE * self._replicas
+
+    @property
+    def _narrow_samples(self) -> int:
+        """Return a quarter; or half of so few that a quarter's bias is no longer linear."""
+        return self._samples // (
+            2 if self._samples < _AMPLE and not self._extrapolates else WIDTH_RATIO
+        )
+
+    def _narrower(self, problem: Problem) -> "Solver":
+        """Return the solver of `_narrow_samples`, all of whose biases are larger in that ratio."""
+        return dataclasses.replace(self, samples=self._narrow_samples)  # type: ignore[call-arg]
 
     def _enlarged(self, problem: Problem) -> "Solver | None":
         """Return the solver to try after this one has run out of rank."""
@@ -172,6 +195,13 @@ def users_parts(problem: Problem) -> tuple[Method | UpdateRule, ...]:
     return (*[rule] * isinstance(rule, UpdateRule), *problem.methods)
 
 
+def decays(problem: Problem) -> bool:
+    """Whether weights decay now, or have done so in the limit's checkpoint."""
+    states = problem.start and problem.start.states
+    has_decayed = bool(states) and RETAINED in states.parameters
+    return has_decayed or problem.hyperparameters.weight_decay is not None
+
+
 def check_limit(problem: Problem, record: Record, equations: SaddlePoint, samples: int) -> None:
     """Refuse what sampled neurons cannot do."""
     if not isinstance(problem.optimizer, UpdateRule | None):
@@ -180,10 +210,7 @@ def check_limit(problem: Problem, record: Record, equations: SaddlePoint, sample
             "it, as in `dmft.MuP(optax.adam(0.02))`. For your own script's raw rates, describe its "
             "network as a dmft.StandardMLP; or solve with FiniteWidth"
         )
-    states = problem.start and problem.start.states
-    decayed = bool(states) and RETAINED in states.parameters
-    decays = decayed or problem.hyperparameters.weight_decay is not None
-    if decays and (equations._overrides("velocity") or users_parts(problem)):
+    if decays(problem) and (equations._overrides("velocity") or users_parts(problem)):
         raise ValueError(
             "A new `velocity`, method or rule acts on (θ − θ₀)/γ, which the limit does not hold "
             "under `weight_decay`, in this training or in that of `start`: leave one of the two "
@@ -237,6 +264,6 @@ def in_cheapest_space(problem: Problem, equations: SaddlePoint) -> Problem:
         if not isinstance(part, Method | UpdateRule):
             raise TypeError(f"`method` must be an instance of dmft.methods.Method, not {part!r}")
     needs = [Space(part.space) for part in parts]
-    needs += [Space.EXPLICIT] * equations._overrides("velocity")
+    needs += [Space.EXPLICIT] * (equations._overrides("velocity") or problem.reads_weights)
     needs += [Space.LOW_RANK] * (problem.inherited > 0)  # those examples have no coefficients
     return dataclasses.replace(problem, space=max(needs, default=Space.COEFFICIENTS))

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._arrays import Scalar, frozen, is_eager
+from ..interpreters._real import is_tiny
 from ..networks._network import Network
 from ..problem._assembly import assemble
 from ..problem._draws import salt_of
@@ -23,6 +24,7 @@ from ..problem._status import Code, Status, code_if, note
 from ..problem._tasks import Task
 from ..problem._training import Training
 from ..results._encoding import encoded
+from ..results._estimate import WIDTH_RATIO
 from ..results._measure import MEASURED, measure
 from ..results._scores import Scores, scores_of
 from ..results._solution import Solution
@@ -42,6 +44,7 @@ from .population._control import corrected
 
 Settings = tuple[Network, tuple[Task, ...], Training, Solver, Checkpoint | None]
 Result = TypeVar("Result")
+_MANY = 128  # training examples
 
 
 class Driver(Protocol):
@@ -60,8 +63,8 @@ class Driver(Protocol):
         design: SamplingDesign,
         record: Record,
         course: Course,
-    ) -> tuple[Solver, Run]:
-        """Return the solver, whose rank may have grown, and all its replicas' runs."""
+    ) -> Run:
+        """Return all the replicas' runs."""
         ...
 
 
@@ -85,63 +88,80 @@ class Traced:
         design: SamplingDesign,
         record: Record,
         course: Course,
-    ) -> tuple[Solver, Run]:
+    ) -> Run:
         def replica(key: PRNGKeyArray, earlier: TrainState | None) -> Run:
             model = solver._model(problem.for_replica(key), record, design, key, earlier)
             return drive(model, record, course)
 
         if solver._exact:  # it has nothing to spread over a mesh
-            return solver, jax.tree.map(lambda x: x[None], replica(design.key, None))
+            return jax.tree.map(lambda x: x[None], replica(design.key, None))
         sizes = solver._replicas, solver._group(problem, record)
-        return solver, over_replicas(replica, design.key, *sizes, earlier_states(problem))
+        return over_replicas(replica, design.key, *sizes, earlier_states(problem))
 
 
 def run_stages(
     driver: Driver, settings: Settings, record: Record, timeline: Timeline, key: PRNGKeyArray
-) -> tuple[Solver, Solution]:
-    """Return the solver that has done the work, and the solution without its settings."""
+) -> Solution:
+    """Return the solution without its settings."""
     (network, tasks, training, solver, start), call = settings, driver.call
     problem = call(assemble, solver._network(network), tasks, training, start)
     problem = in_cheapest_space(problem, solver._equations)
+    # Where a network is costly, it pays to compile it apart for a richness that is not tiny.
+    is_costly = not problem.layout.is_flat or (problem.layout.hidden and problem.trained > _MANY)
+    if is_costly and is_eager(network):
+        problem = dataclasses.replace(problem, is_rich=not is_tiny(solver._richness(network)))
     course, record = driver.course(timeline), record._untimed()
     design = call(design_of, *solver._untimed(problem), Record(two_time=record.two_time), key)
     untimed = dataclasses.replace(problem, timed=None)
 
-    def corrected_run(run: Run, problem: Problem, design: SamplingDesign) -> Run:
+    pooled = solver._pooled and not problem.is_random
+    is_tested = pooled and solver._samples > 0 and solver._replicas > 1
+
+    def trained(solver: Solver, problem: Problem, design: SamplingDesign, record: Record) -> Run:
+        run = driver.train(solver, problem, design, record, course)
         if run.initial_ntk is None:
             unused: dict[str, Any] = dict(lazy_correction=np.zeros(solver._replicas, np.int32))
             return dataclasses.replace(run, stats=run.stats | unused) if solver._samples else run
+        problem = dataclasses.replace(problem, timed=None)
         given = run.observations.outputs, run.initial_ntk, problem, course, design.key
         outputs, is_used = call(corrected, *given)
         observations = dataclasses.replace(run.observations, outputs=outputs)
         stats = run.stats | dict(lazy_correction=is_used)
         return dataclasses.replace(run, observations=observations, stats=stats, initial_ntk=None)
 
-    solver, run = driver.train(solver, problem, design, record, course)
-    run, bias, limitless = corrected_run(run, untimed, design), None, None
-    pooled = solver._pooled and not problem.is_random
-    is_tested = pooled and solver._samples > 0 and solver._replicas > 1
-    if (narrower := solver._narrower(problem)) is not None:
-        # A narrow run is differentiated only where it is part of the answer.
-        given = narrower, problem, untimed, design
-        narrower, own, own_untimed, at = given if solver._extrapolates else _held(given)
-        bare = Record(probe=record.probe, current_task=record.current_task)
-        narrow = corrected_run(driver.train(narrower, own, at, bare, course)[1], own_untimed, at)
-        both = TwoWidths((solver._samples, narrower._samples), run, narrow)
-        run, bias, limitless = call(joined, both, untimed, record, solver._extrapolates, is_tested)
+    def scored(run: Run) -> Scores:
+        outputs = run.observations.outputs
+        return call(score, problem.for_scores(), record, course.phases, outputs, design.key, pooled)
 
-    outputs, scored = run.observations.outputs, problem.for_scores()
-    scores = call(score, scored, record, course.phases, outputs, design.key, pooled)
+    run, narrow, bias, limitless = trained(solver, problem, design, record), None, None, None
+    if solver._narrow_samples and solver._needs_narrower(problem, record):
+        # The same replicas again, with a larger bias. The difference measures it.
+        earlier = start and dataclasses.replace(problem.start, states=problem.start.narrow)
+        given = solver._narrower(problem), dataclasses.replace(problem, start=earlier), design
+        bare = dataclasses.replace(record, samples=0)
+        # A narrow run is differentiated only where it is part of the answer.
+        narrow = trained(*(given if solver._extrapolates else _held(given)), bare)
+    states = run.state, narrow and narrow.state
+    run, narrow = (
+        dataclasses.replace(run, state=None),
+        narrow and dataclasses.replace(narrow, state=None),
+    )
+    if narrow is not None:
+        both = TwoWidths((solver._samples, solver._narrow_samples), run, narrow)
+        asked = record, solver._extrapolates, is_tested
+        run, bias, limitless = call(joined, both, problem.for_scores(), *asked)
     samples = np.array(solver._samples) if is_tested and limitless is None else None
-    state, run = run.state, dataclasses.replace(run, state=None)
-    measured = problem.for_scores(*MEASURED), record, course
-    solution = call(conclude, run, scores, bias, limitless, samples, *measured, design.key)
+    narrower = None
+    if narrow is not None and not solver._extrapolates:
+        narrower = narrow, scored(narrow), solver._samples / solver._narrow_samples
+    measured = problem.for_scores(*MEASURED), record, course, design.key
+    solution = call(conclude, run, scored(run), narrower, bias, limitless, samples, *measured)
     status = dataclasses.replace(solution.status, _advice=advice_on(problem))
     if driver.may_have_failed(status):
         status = dataclasses.replace(status, stable_rate=call(stable_rate, untimed))
     names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
-    kept = call(make_checkpoint, untimed, tasks[0], design, state) if record.checkpoint else None
-    return solver, dataclasses.replace(
+    kept = call(make_checkpoint, untimed, tasks[0], design, *states) if record.checkpoint else None
+    return dataclasses.replace(
         solution,
         status=with_advice_on_narrow_runs(status) if solver._extrapolates else status,
         phase_ends=timeline.phase_ends,
@@ -193,12 +213,13 @@ def joined(
     both: TwoWidths, problem: Problem, record: Record, extrapolates: bool, is_tested: bool
 ) -> tuple[Run, Float[Array, "replica time example output"] | None, Bool[Array, ""] | None]:
     """Return the run without its width's bias, or with that bias; and if it has no limit."""
+    limitless = None
+    if is_tested:
+        wide, limitless = _tested(both.wide, both.samples[0], problem, record, both.narrow)
+        both = both._replace(wide=wide)
     if not extrapolates:
-        return both.wide, both.bias(), None
-    if not is_tested:
-        return both.unbiased(unless=False), None, None
-    wide, limitless = _tested(both.wide, both.samples[0], problem, record, both.narrow)
-    return both._replace(wide=wide).unbiased(unless=limitless), None, limitless
+        return both.wide, both.bias(), limitless
+    return both.unbiased(unless=limitless is not None and limitless), None, limitless
 
 
 def score(
@@ -216,6 +237,7 @@ def score(
 def conclude(
     run: Run,
     scores: Scores,
+    narrow: tuple[Run, Scores, float] | None,
     bias: Float[Array, "replica time example output"] | None,
     limitless: Bool[Array, ""] | None,
     samples: Int[Array, ""] | None,
@@ -229,6 +251,14 @@ def conclude(
         run, limitless = _tested(run, samples, problem, record, None)
     keys = replica_keys(key, len(run.status.code))
     solution = measure(run, scores, problem, record, course, keys, bias)
+    if narrow is not None:
+        other = measure(*narrow[:2], problem, record, course, keys, None)
+        # A Solution keeps them as they would be with a quarter of the samples.
+        gain, left_out = (WIDTH_RATIO - 1) / (narrow[2] - 1), {}
+        for name in sorted(other._values.keys() - {"two_time"}):
+            wide = solution._without_each(name)
+            left_out[name] = wide + gain * (other._without_each(name) - wide)
+        solution = dataclasses.replace(solution, _narrow=frozen(left_out))
     if limitless is None:
         return solution
     status = note(solution.status, code_if(limitless, Code.NO_LIMIT))

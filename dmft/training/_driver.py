@@ -104,7 +104,7 @@ def advance(
             state = _end_phase(model, state, chunk)
 
     # Untrained outputs are 0, and on a large data set it pays not to compute them.
-    known_start = model.starts_at_zero and (len(problem.x) > 4096 or problem.x.size > 2**21)
+    known_start = model.starts_at_zero and len(problem.x) > 256
     first = int(known_start and not record._inspects)
     rows = recorded_rows(problem, record, chunk.phase)
 

@@ -74,6 +74,7 @@ class _Stretch(eqx.Module):
     batch_step: BatchStep
     duration: Scalar
     model_state: Any
+    phase: Array
     structure: Any = eqx.field(static=True)
 
     def parameters(self, leaves: list[Array]) -> Any:
@@ -82,7 +83,7 @@ class _Stretch(eqx.Module):
 
 def _scout(leaves: list[Array], stretch: _Stretch) -> TrainState:
     info = StepInfo(
-        jnp.int32(0), jnp.int32(0), stretch.duration / _SCOUTING_STEPS, jnp.array(False)
+        stretch.phase, jnp.int32(0), stretch.duration / _SCOUTING_STEPS, jnp.array(False)
     )
     return jax.lax.fori_loop(
         0,
@@ -167,7 +168,7 @@ def flow(
         dt0=1.0,
         y0=leaves,
         args=_Stretch(
-            batch_step, fraction * problem.durations[phase], state.model_state, structure
+            batch_step, fraction * problem.durations[phase], state.model_state, phase, structure
         ),
         saveat=diffrax.SaveAt(t1=True, solver_state=scouting),
         stepsize_controller=diffrax.PIDController(

@@ -6,7 +6,6 @@ Run the same command again to resume.
 import math
 import pathlib
 import tomllib
-import warnings
 
 import numpy as np
 import pandas
@@ -44,9 +43,7 @@ if options.quick:
 rows = []
 for solver in SOLVERS:
     folder = options.out / "studies" / f"split_mnist_{solver['width']}"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*dense matrices")  # the two widths show the bias
-        found = dmft.studies.run(study | dict(solver=solver), folder)
+    found = dmft.studies.run(study | dict(solver=solver), folder)
     for number, case in enumerate(found["case"].values):
         (scenario, method), solution = case.split(": "), dmft.studies.solution(folder, number)
         # Each replica's own accuracy, as the published runs were scored.

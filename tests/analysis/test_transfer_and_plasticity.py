@@ -84,7 +84,7 @@ def test_the_current_task_is_the_diagonal_of_the_whole(whole, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:.*constant solution")
+@pytest.mark.filterwarnings("ignore:.*constant solution")
 def test_a_deep_populations_effective_rank_is_that_of_its_kernel():
     """Its SVD once pulled the FFT before it into a layout that XLA cannot run."""
     rng = np.random.default_rng(0)

@@ -17,7 +17,7 @@ from dmft.solvers._eager import Eager
 TASKS = random_tasks((3, 3), inputs=7)
 TRAINING = dmft.GradientDescent(learning_rate=0.3, steps=12, batch_size=2)
 SOLVER = dmft.Causal(samples=96, replicas=3)
-ALL = {"assemble", "design_of", "draw", "train", "corrected", "score", "conclude"}
+ALL = {"assemble", "design_of", "draw_group", "train_group", "corrected", "score", "conclude"}
 
 
 @pytest.fixture
@@ -45,9 +45,15 @@ def test_a_later_solve_compiles_only_what_has_changed(compiled):
     assert anew() == ALL
     assert anew(richness=0.2, learning_rate=0.1) == set()
     assert anew(steps=[300, 5]) == {"assemble"}
-    assert anew(solver=dmft.Causal(samples=96, replicas=5)).isdisjoint({"draw", "train"})
-    assert anew(solver=dmft.Causal(samples=80, replicas=3)) == {"design_of", "draw", "train"}
-    assert "draw" not in anew(record=dmft.Record(per_phase=2))
+    assert anew(solver=dmft.Causal(samples=96, replicas=2)).isdisjoint(
+        {"draw_group", "train_group"}
+    )
+    assert anew(solver=dmft.Causal(samples=80, replicas=3)) == {
+        "design_of",
+        "draw_group",
+        "train_group",
+    }
+    assert "draw_group" not in anew(record=dmft.Record(per_phase=2))
     anew(learning_rate=optax.linear_schedule(0.3, 0, 12))
     assert anew(learning_rate=np.full(40, 0.1), steps=40) == {"assemble"}
 
@@ -61,8 +67,8 @@ def test_only_the_training_gets_full_effort_and_its_kernels_are_few(compiled):
         name: len(re.findall(r" fusion\(", program.jitted.lower(*parts).compile().as_text()))
         for name, (program, parts) in compiled.items()
     }
-    assert {name for name, (p, _) in compiled.items() if p.effort.value is None} == {"train"}
-    assert 20 < kernels["train"] <= 85 and sum(kernels.values()) <= 320
+    assert {name for name, (p, _) in compiled.items() if p.effort.value is None} == {"train_group"}
+    assert 20 < kernels["train_group"] <= 85 and sum(kernels.values()) <= 320
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """The CNN and the ResNet, against networks written out with XLA's convolution."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -26,7 +26,7 @@ from plain_convolutions import images
 import dmft
 from dmft.problem._assembly import assemble
 from dmft.solvers import _budget
-from dmft.solvers._eager import _draw
+from dmft.solvers._groups import draw_group
 from dmft.solvers._once import plan
 from dmft.solvers.checkpoints._checkpoint import SamplingDesign
 
@@ -176,10 +176,10 @@ def test_a_group_holds_the_data_and_the_settings_once():
         ENDS,
         np.arange(3),
     )
-    (group,) = eqx.filter_eval_shape(_draw, *given)
+    (group,) = eqx.filter_eval_shape(draw_group, *given)
     assert group.shared.problem.x.shape == (8, 10)
     assert group.shared.problem.network.richness.shape == ()
-    assert group.own.estimators["readout"].values.shape == (3, 1, 1, 8)
+    assert group.own.estimators["readout"].values.shape == (3, 8, 1)
 
 
 def test_exact_says_that_it_leaves_a_mesh_idle():
@@ -188,3 +188,16 @@ def test_exact_says_that_it_leaves_a_mesh_idle():
         jax.eval_shape(
             lambda: dmft.solve(dmft.MLP(richness=0), random_tasks(), DESCENT, dmft.Exact())
         )
+
+
+def test_only_the_products_with_weights_follow_the_chosen_precision():
+    def program():
+        problem = dmft.MLP(depth=2), random_tasks(), DESCENT, dmft.Causal(samples=256, replicas=2)
+        return str(jax.make_jaxpr(lambda key: dmft.solve(*problem, key=key, throw=False).loss)(0))
+
+    assert "Precision.HIGH," not in program()
+    with dmft.matmul_precision("high"):
+        lowered = program()
+    assert "Precision.HIGH," in lowered and "Precision.HIGHEST," in lowered
+    with pytest.raises(ValueError, match="Unknown precision"):
+        dmft.matmul_precision("tf32")

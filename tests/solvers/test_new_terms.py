@@ -55,7 +55,6 @@ def test_a_velocity_sees_weights_whether_examples_or_inputs_are_fewer(equations,
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*dense matrices")
 @pytest.mark.parametrize("depth", [1, 2])
 def test_real_networks_check_new_equations(depth):
     class Changed(dmft.SaddlePoint):

@@ -79,7 +79,6 @@ def test_adam_and_the_methods_at_one_layer(name, solver):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*dense matrices")
 @pytest.mark.parametrize(
     "solver",
     [dmft.Causal(samples=256, replicas=32), dmft.FiniteWidth(width=256, replicas=48)],
@@ -94,7 +93,6 @@ def test_adam_and_the_methods_at_two_layers(name, solver):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*dense matrices")
 def test_a_standard_network_at_its_own_width_and_in_the_limit():
     meets("standard_adam_ewc", dmft.Causal(samples=256, replicas=48))
     case, problem = reference("standard_adam_ewc")

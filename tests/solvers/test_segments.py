@@ -13,6 +13,7 @@ from cases import DESCENT, needs_cpu, random_tasks
 
 import dmft
 from dmft.solvers import _budget, _segments, _snapshot
+from dmft.solvers._eager import Eager
 
 slow = pytest.mark.slow
 RECORD = dmft.Record(per_phase=2, checkpoint=True)
@@ -41,7 +42,6 @@ def segmented(monkeypatch):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*dense matrices")
 @pytest.mark.parametrize(
     ("solver", "depth", "training", "on_cpu"),
     [
@@ -67,22 +67,19 @@ def test_segments_give_the_one_programs_answer(
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*dense matrices")
-@pytest.mark.parametrize(("samples", "on_cpu"), [(256, True), (48, False)])
-def test_a_rank_grows_where_it_ran_out(samples, on_cpu, segmented, monkeypatch):
-    """With 48 samples it turns dense. Momentum and the pull hold learned weights of their own."""
-    training = dmft.GradientDescent(learning_rate=0.3, steps=12, momentum=0.3, pull=0.1)
-    problem = dmft.MLP(depth=2, activation="tanh", richness=1.5), random_tasks(), training
-    roomy, tight = (dmft.Causal(samples=samples, replicas=3, rank=rank) for rank in (100, 14))
-    expected, bounds = dmft.solve(*problem, roomy, record=RECORD), segmented()
-    monkeypatch.setattr(_budget, "on_cpu", lambda: on_cpu)
-    found = dmft.solve(*problem, tight, record=RECORD)
-    assert found.settings["solver"]["rank"] > 14
-    assert bounds.count([0, 1]) == (3 if on_cpu else 2)  # each group, or a narrower run, began once
-    assert bool(found.notes) == (found.width_bias is not None) == (samples == 48)
-    x = problem[1][0].x
-    np.testing.assert_allclose(found.outputs, expected.outputs, atol=2e-3)
-    np.testing.assert_allclose(*(dmft.predict(s, x).value for s in (found, expected)), atol=2e-3)
+@needs_cpu
+def test_segments_on_threads_give_the_same_answer(segmented, monkeypatch):
+    problem = (
+        dmft.MLP(activation="tanh"),
+        random_tasks(),
+        DESCENT,
+        dmft.FiniteWidth(width=8, replicas=4),
+    )
+    expected, bounds = dmft.solve(*problem, record=RECORD), segmented()
+    monkeypatch.setattr(Eager, "_threads", lambda self, size: 2)
+    found = dmft.solve(*problem, record=RECORD)
+    assert bounds[:4] == [[0, 0], [0, 0], [0, 1], [0, 1]]
+    np.testing.assert_allclose(found.replicas.outputs, expected.replicas.outputs, atol=1e-5)
 
 
 def test_a_bar_shows_on_a_terminal_and_nowhere_else(segmented, capsys, monkeypatch):

@@ -8,6 +8,11 @@ from cases import DESCENT, ENDS, random_tasks, reference, reference_error, rms
 import dmft
 
 
+def scatter(solution):
+    """The largest standard error of an output, without its bias."""
+    return np.std(solution.replicas.outputs, axis=0, ddof=1).max() / solution.num_replicas**0.5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [dmft.Causal, dmft.FixedPoint])
 def test_a_small_population_grows_until_it_meets_the_reference(kind):
@@ -23,13 +28,13 @@ def test_many_replicas_do_not_hide_the_bias_of_a_tiny_population():
     case, problem = reference("one_layer_relu")
     size = dict(samples=8, replicas=2048)
     plain = dmft.solve(*problem, dmft.Causal(**size), record=ENDS)
-    assert plain.outputs_stderr.max() < 0.015 < reference_error(case, plain)
+    assert scatter(plain) < 0.015 < reference_error(case, plain)
     solution = dmft.solve(*problem, dmft.Causal(**size, tolerance=0.015), record=ENDS)
     assert reference_error(case, solution) < 0.015
 
 
 @pytest.mark.slow
-def test_a_coarse_rank_is_refined_too():
+def test_coarse_blocks_are_refined_too():
     """The examples are alike, so a coarse basis leaves out what tells them apart."""
     rng = np.random.default_rng(0)
     shared = rng.normal(size=16)
@@ -40,9 +45,9 @@ def test_a_coarse_rank_is_refined_too():
     network = dmft.MLP(depth=2, activation="linear", richness=2)
     problem = network, tasks, dmft.GradientDescent(learning_rate=0.1, steps=40)
     exact, size = dmft.solve(*problem, dmft.Exact(), record=ENDS), dict(replicas=16, samples=512)
-    plain = dmft.solve(*problem, dmft.Causal(**size, rank_tolerance=0.8), record=ENDS)
-    assert plain.outputs_stderr.max() < 0.01 < rms(plain.outputs, exact.outputs)
-    solver = dmft.Causal(**size, rank_tolerance=0.8, tolerance=0.01)
+    plain = dmft.solve(*problem, dmft.Causal(**size, rank=0, blocks=128), record=ENDS)
+    assert scatter(plain) < 0.01 < rms(plain.outputs, exact.outputs)
+    solver = dmft.Causal(**size, rank=0, blocks=128, tolerance=0.01)
     assert rms(dmft.solve(*problem, solver, record=ENDS).outputs, exact.outputs) < 0.01
 
 

@@ -1,5 +1,6 @@
 """The bias of a finite number of samples is removed, or the user is told."""
 
+import dataclasses
 import warnings
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 from cases import DESCENT, ENDS, approx, random_tasks, reference, reference_error, rms
 
 import dmft
+from dmft.results._estimate import error_bar, leave_one_out
 from dmft.solvers._limitless import is_limitless
 
 LINEAR = dmft.MLP(depth=2, activation="linear")
@@ -16,7 +18,7 @@ FAR = "replicas differ by"
 
 def solve(network, tasks, training, solver, **options):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", f".*(dense matrices|{FAR})")
+        warnings.filterwarnings("ignore", f".*{FAR}")
         return dmft.solve(network, tasks, training, solver, record=ENDS, **options)
 
 
@@ -26,10 +28,16 @@ def test_extrapolation_removes_the_bias_that_many_replicas_show():
     problem = LINEAR, random_tasks((12, 12), 16), dmft.GradientDescent(learning_rate=0.2, steps=15)
     exact, size = solve(*problem, dmft.Exact()), dict(samples=64, replicas=2048)
     plain = solve(*problem, dmft.Causal(**size))
-    assert rms(plain.outputs, exact.outputs) > 4 * rms(plain.outputs_stderr)
+    scatter = rms(np.std(plain.replicas.outputs, axis=0)) / 2048**0.5
+    assert rms(plain.outputs, exact.outputs) > 4 * scatter
+    # The default bars hold that bias, in the outputs and in all that is made from them.
+    assert rms(plain.outputs_stderr) == approx(rms(plain.outputs, exact.outputs), rel=0.4)
+    for quantity in (dmft.analysis.forgetting, lambda s: s.estimate(lambda s: s.loss[-1].sum())):
+        low, high = quantity(plain).interval()
+        assert low < quantity(exact).value < high
     found = solve(*problem, dmft.Causal(**size, extrapolate=True))
     assert rms(found.outputs, exact.outputs) < 2 * rms(found.outputs_stderr)
-    assert rms(found.outputs_stderr) < 2 * rms(plain.outputs_stderr)
+    assert rms(found.outputs_stderr) < 2 * scatter
     assert rms(found.loss, exact.loss) < 0.4 * rms(plain.loss, exact.loss)
     assert found.width_bias is None
     assert not found.notes
@@ -122,6 +130,35 @@ def test_a_narrow_run_that_diverges_fails_the_extrapolation():
 def test_what_cannot_be_extrapolated_is_refused():
     with pytest.raises(ValueError, match="at least 4 `samples`"):
         dmft.Causal(samples=3, extrapolate=True)
-    solver, keep = dmft.Causal(extrapolate=True), dmft.Record(checkpoint=True)
-    with pytest.raises(ValueError, match="train all the tasks in one solve"):
-        dmft.solve(LINEAR, random_tasks(), DESCENT, solver, record=keep)
+    keep, solver = dmft.Record(checkpoint=True), dmft.Causal(samples=256, replicas=2)
+    start = dmft.solve(dmft.MLP(), random_tasks(), DESCENT, solver, record=keep)
+    solver = dmft.Causal(samples=256, replicas=2, extrapolate=True)
+    with pytest.raises(ValueError, match="narrower populations"):
+        dmft.solve(dmft.MLP(), random_tasks(), DESCENT, solver, start=start)
+
+
+@pytest.mark.slow
+def test_an_extrapolated_solution_predicts_its_own_outputs():
+    tasks, solver = random_tasks(), dmft.Causal(samples=64, replicas=4, extrapolate=True)
+    keep = dmft.Record(per_phase=1, checkpoint=True)
+    start = dmft.solve(
+        LINEAR,
+        tasks,
+        dataclasses.replace(DESCENT, momentum=0.0, weight_decay=0.0),
+        solver,
+        record=keep,
+    )
+    np.testing.assert_allclose(
+        dmft.predict(start, tasks[0].x).value, start.outputs[-1, :4], atol=1e-4
+    )
+
+
+def test_the_bar_takes_the_noise_off_the_bias_and_is_unbounded_where_that_is():
+    wide = np.random.default_rng(0).normal(size=(16, 20_000)).astype(np.float32)
+    narrow = 2 * np.random.default_rng(1).normal(size=wide.shape).astype(np.float32)
+    for bias in (0.0, 0.25, 0.5):  # the mean's scatter is 0.25
+        left_out = leave_one_out(wide + bias)
+        bar = error_bar(left_out, leave_one_out(narrow + 4 * bias))
+        low, high = dmft.Estimate(left_out.mean(axis=0), bar, 16).interval()
+        assert 0.88 < np.mean((low < 0) & (high > 0)) < 0.98
+    assert np.isinf(error_bar(left_out, np.nan * narrow)).all()

@@ -15,7 +15,7 @@ import dmft
 from dmft.methods import AGEM, DER, EWC, MAS, SI, KernelAnchor, LwF
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:Training did no better")
+pytestmark = pytest.mark.filterwarnings("ignore:Training did no better")
 REPLAYING = [DER(None, alpha=0.7, beta=0.3), KernelAnchor(20.0)]
 
 

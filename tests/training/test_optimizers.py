@@ -13,7 +13,7 @@ from cases import ENDS, SMALL, approx, assert_agree, random_tasks, rms
 import dmft
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore:.*dense matrices", "ignore:Training did no better")
+pytestmark = pytest.mark.filterwarnings("ignore:Training did no better")
 EACH = dict(
     weight_1=optax.adamw(0.05, weight_decay=0.3),
     bias_1=optax.rmsprop(0.05),

@@ -57,7 +57,6 @@ L1 = using(method=L1Pull(jnp.array(0.08)))
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*dense matrices")
 @pytest.mark.parametrize("inputs", [12, 3], ids=["fewer examples", "fewer inputs"])
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_new_method_agrees_between_the_limit_and_real_networks(depth, inputs):
@@ -100,10 +99,9 @@ def test_a_rule_sees_unit_coordinates():
             z = z + rate * np.sign((y - outputs) @ second)
         found.append(outputs)
     training = dmft.GradientDescent(optimizer=SignDescent(), learning_rate=rate, steps=4)
-    with pytest.warns(UserWarning, match="dense matrices"):
-        limit = dmft.solve(
-            dmft.MLP(depth=2, activation="tanh"), task, training, dmft.Causal(samples=512)
-        )
+    limit = dmft.solve(
+        dmft.MLP(depth=2, activation="tanh"), task, training, dmft.Causal(samples=512)
+    )
     assert rms(limit.outputs[-1, :, 0], np.mean(found, axis=0)) < 0.03 * rms(found)
 
 
@@ -141,12 +139,11 @@ def test_the_hooks_on_the_batch_the_loss_and_the_update(depth, solver):
     assert not found.notes  # a linear method keeps the low rank
 
 
-@pytest.mark.filterwarnings("ignore:.*dense matrices")
 @pytest.mark.parametrize(
     ("space", "shapes"),
     [
-        (Space.COEFFICIENTS, ((8, 512), (80, 512))),
-        (Space.LOW_RANK, ((10, 512), (80, 512))),
+        (Space.COEFFICIENTS, ((8, 512), (64, 512))),
+        (Space.LOW_RANK, ((10, 512), (64, 512))),
         (Space.EXPLICIT, ((10, 512), (512, 512))),
     ],
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -66,6 +67,7 @@ class Checkpoint(eqx.Module):
         kept: the examples that their buffer draws from.
         own_code: in a file, marks of the user's code that it needs.
         conditioning_inputs: the design's, from a file that has them in place of a `summary`.
+        narrow: the states of the narrower populations that measure the bias, if there are any.
     """
 
     key: PRNGKeyArray
@@ -87,11 +89,16 @@ class Checkpoint(eqx.Module):
     methods: tuple[str, ...] = eqx.field(static=True, default=())
     kept: KeptExamples | None = None
     conditioning_inputs: Float[Array, "example input"] | None = None
+    narrow: TrainState | None = None
 
     network = property(lambda self: eqx.combine(self.settings[0], self.code[0]))
     solver = property(lambda self: eqx.combine(self.settings[1], self.code[1]))
     schedule = property(lambda self: eqx.combine(self.settings[2], self.code[2]))
     inputs = property(lambda self: math.prod(self.example_shape))
+
+    def with_states(self, change: Callable[[TrainState], TrainState]) -> "Checkpoint":
+        states, narrow = (own and change(own) for own in (self.states, self.narrow))
+        return dataclasses.replace(self, states=states, narrow=narrow)
 
     def with_settings(self, **changes: PyTree) -> "Checkpoint":
         own = dict(network=self.network, solver=self.solver, schedule=self.schedule) | changes
@@ -134,7 +141,11 @@ def optimizer_kind(training: Training) -> str | None:
 
 
 def make_checkpoint(
-    problem: Problem, task: Task, design: SamplingDesign, states: TrainState | None
+    problem: Problem,
+    task: Task,
+    design: SamplingDesign,
+    states: TrainState | None,
+    narrow: TrainState | None,
 ) -> Checkpoint:
     """Return a checkpoint that still lacks its network and solver."""
     columns, earlier = task._columns, problem.start.columns if problem.start else (None, None)
@@ -158,4 +169,5 @@ def make_checkpoint(
         is_random=problem.is_random,
         methods=tuple(type(method).__name__ for method in problem.methods),
         kept=kept,
+        narrow=narrow,
     )

@@ -1,7 +1,7 @@
 """Going on from a checkpoint, so that two solves equal one. What cannot go on is refused."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -165,7 +165,7 @@ def joined(
             f"{old or 'plain descent'}, and this training has {new or 'plain descent'}"
         )
     if keeps is False or old != new:
-        checkpoint, keeps = _with_state(checkpoint, rule=None), False
+        checkpoint, keeps = _with_state(checkpoint, lambda own: OptState(None, own.methods)), False
     trained: tuple[int, ...] = ()
     if descent and buffer_size(descent.method) != 0:
         if any(known.is_traced for known in (*listed, *history.tasks)):
@@ -192,11 +192,11 @@ def _with_method_states(checkpoint: Checkpoint, methods: Sequence[Method]) -> Ch
     """Return the checkpoint with a state for each of the methods, matched by name."""
     if checkpoint.states is None:
         return checkpoint
-    earlier = list(zip(checkpoint.methods, checkpoint.states.optimizer_state.methods, strict=False))
-    states = []
+    earlier = [(name, place) for place, name in enumerate(checkpoint.methods)]
+    places = []
     for method in methods:
         name, names = type(method).__name__, [name for name, _ in earlier]
-        states.append(earlier.pop(names.index(name))[1] if name in names else None)
+        places.append(earlier.pop(names.index(name))[1] if name in names else None)
         lacks = isinstance(method, Method) and method._overrides("end_phase") and name not in names
         if (hasattr(method, "buffer") and checkpoint.kept is None) or lacks:
             raise ValueError(
@@ -204,12 +204,14 @@ def _with_method_states(checkpoint: Checkpoint, methods: Sequence[Method]) -> Ch
                 "tasks and could not protect them. Give that training the method too: it changes "
                 "nothing while the first task trains, nor at a strength of 0."
             )
-    return dataclasses.replace(_with_state(checkpoint, methods=tuple(states)), methods=())
+
+    def chosen(own: OptState) -> OptState:
+        return OptState(own.rule, tuple(None if n is None else own.methods[n] for n in places))
+
+    return dataclasses.replace(_with_state(checkpoint, chosen), methods=())
 
 
-def _with_state(checkpoint: Checkpoint, **parts: PyTree) -> Checkpoint:
-    if checkpoint.states is None:
-        return checkpoint
-    own: OptState = dataclasses.replace(checkpoint.states.optimizer_state, **parts)
-    states = dataclasses.replace(checkpoint.states, optimizer_state=own)
-    return dataclasses.replace(checkpoint, states=states)
+def _with_state(checkpoint: Checkpoint, change: Callable[[OptState], OptState]) -> Checkpoint:
+    return checkpoint.with_states(
+        lambda states: dataclasses.replace(states, optimizer_state=change(states.optimizer_state))
+    )

@@ -58,7 +58,8 @@ def _checkpoint(
     tasks = tuple(Known(**task) for task in rest["history"].pop("tasks"))
     rest["history"] = History(tasks, **rest["history"])
     rest["kept"] = rest.get("kept") and KeptExamples(**rest["kept"])
-    rest["states"] = rest["states"] and _state(**rest["states"])
+    for name in ("states", "narrow"):
+        rest[name] = rest.get(name) and _state(**rest[name])
     # Only a file of format 2 has examples here, and it is never saved without them.
     for name in ("carried", "conditioning_inputs"):
         rest[name] = rest[name].values if isinstance(rest[name], Private) else rest[name]

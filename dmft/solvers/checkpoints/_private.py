@@ -1,6 +1,7 @@
 """A checkpoint without the user's examples, for a file; and with them again, from the tasks."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -13,7 +14,7 @@ from ...networks._layout import Survey
 from ...problem._assembly import Examples, examples_of
 from ...problem._problem import SPLITS
 from ...results._encoding import Private
-from ...training._state import over_parameters
+from ...training._state import TrainState, over_parameters
 from ._history import Known
 
 Places = Int[np.ndarray, "*row 3"]  # a task of the history, a split and a row; or −1 for a blank
@@ -22,20 +23,22 @@ Change = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 
 def _with_examples(checkpoint: PyTree, change: Change) -> PyTree:
     """Apply `change(x, y)` wherever a checkpoint holds examples. `y` may be None."""
-    kept, states, schedule = checkpoint.kept, checkpoint.states, checkpoint.schedule
+    kept, schedule = checkpoint.kept, checkpoint.schedule
     if kept is not None:
         x, y = change(kept.x, kept.y)
         kept = dataclasses.replace(kept, x=x, y=y)
-    if states is not None and "recent" in states.model_state:
-        recent = dict(recent=change(states.model_state["recent"], None)[0])
-        states = dataclasses.replace(states, model_state=states.model_state | recent)
+
+    def with_recent(states: TrainState) -> TrainState:
+        own = states.model_state
+        recent = dict(recent=change(own["recent"], None)[0]) if "recent" in own else {}
+        return dataclasses.replace(states, model_state=own | recent)
+
     if schedule is not None:
         x, y = change(schedule.x, schedule.batch.targets)
         batch = dataclasses.replace(schedule.batch, targets=y)
         schedule = dataclasses.replace(schedule, x=x, batch=batch)
-    return dataclasses.replace(
-        checkpoint.with_settings(schedule=schedule), kept=kept, states=states
-    )
+    checkpoint = checkpoint.with_settings(schedule=schedule).with_states(with_recent)
+    return dataclasses.replace(checkpoint, kept=kept)
 
 
 def _examples(checkpoint: PyTree, known: Known, split: int) -> Examples | None:
@@ -86,10 +89,8 @@ def _in_a_basis(checkpoint: PyTree) -> PyTree:
         return arrays | {first: (basis @ carried.T @ np.asarray(own, float)).astype(own.dtype)}
 
     first = Survey(checkpoint.network, (checkpoint.inputs,), checkpoint.outputs).sites[0].name
-    states = over_parameters(moved, checkpoint.states)
-    return dataclasses.replace(
-        checkpoint, carried=basis.astype(checkpoint.carried.dtype), states=states
-    )
+    moved_states = checkpoint.with_states(functools.partial(over_parameters, moved))
+    return dataclasses.replace(moved_states, carried=basis.astype(checkpoint.carried.dtype))
 
 
 def with_examples(checkpoint: PyTree, listed: Sequence[Known], *, only_predicts: bool) -> PyTree:

@@ -10,23 +10,25 @@ from typing import cast
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, Int, PyTree
 
 from ..._arrays import contract, precision
 from ...equations._saddle_point import SaddlePoint
-from ...estimators._basis import Basis
+from ...estimators._basis import Basis, Growth
 from ...estimators._estimator import Field
 from ...estimators._matrices import Matrix
 from ...interpreters._limit import Limit
-from ...interpreters._passes import BatchNetwork, ForwardPass
+from ...interpreters._passes import BatchNetwork
 from ...interpreters._real import plain_pass
 from ...networks._network import Stack
 from ...problem._problem import Problem
+from ...problem._status import Code, code_if
 from ...training._model import Observation
 from ...training._probe import Rows
 from ...training._record import Record
 from ...training._state import TrainState
-from ..population._neurons import outer_estimators, sampled_estimators
+from ..population._form import Form, sampled_estimators
+from ..population._neurons import outer_estimators
 from ..population._population import Population
 from ..population._weights import random_vectors
 
@@ -79,10 +81,10 @@ class LinearPopulation(Population):
         state = dataclasses.replace(state, model_state=dict(bases=bases))  # which the loops fill
         for number, name in self._hidden:
             initial = plain_pass(self.network(state.model_state, rows), {}).inputs[number]
-            bases[name] = bases[name][0].grow(initial, self.tolerance), bases[name][1]
+            bases[name] = bases[name][0].grow(initial, Growth(self.tolerance)), bases[name][1]
         for number, name in reversed(self._hidden):
             gradient = self.neurons(state, rows[:1]).gradients()[number][:, 0]
-            bases[name] = bases[name][0], bases[name][1].grow(gradient, self.tolerance)
+            bases[name] = bases[name][0], bases[name][1].grow(gradient, Growth(self.tolerance))
         return state
 
     def with_bases(self, batch: BatchNetwork, model_state: PyTree) -> BatchNetwork:
@@ -99,11 +101,11 @@ class LinearPopulation(Population):
         own, mlp = dict(bases=bases), cast(Stack, network.network)
         for number, name in self._hidden:
             below = self.with_bases(network, own).forward(parameters).layers[number - 1]
-            bases[name] = bases[name][0].grow(below.change, self.tolerance), bases[name][1]
+            bases[name] = bases[name][0].grow(below.change, Growth(self.tolerance)), bases[name][1]
         change = parameters["readout"].T
         gradient = network.estimators["readout"].entries().T + mlp.richness * change
         for _, name in reversed(self._hidden):
-            bases[name] = bases[name][0], bases[name][1].grow(change, self.tolerance)
+            bases[name] = bases[name][0], bases[name][1].grow(change, Growth(self.tolerance))
             estimator = self.with_bases(network, own).estimators[name]
             back = functools.partial(estimator.transpose, parameters[name], gradient)
             moved = back(jnp.zeros(()), change - gradient) + back(jnp.ones(()), gradient)
@@ -111,8 +113,9 @@ class LinearPopulation(Population):
             gradient = mlp.skip * gradient + back(mlp.richness, gradient)
         return own
 
-    def grow(self, model_state: PyTree, neurons: ForwardPass) -> PyTree:
-        return model_state
+    def failure(self, state: TrainState) -> Int[Array, ""]:
+        full = [basis.exhausted for basis in self._bases(state)]
+        return code_if(jnp.any(jnp.array(full, bool)), Code.RANK_EXHAUSTED)
 
     def observe(self, state: TrainState, record: Record, rows: Rows) -> Observation:
         examples = jnp.arange(self.problem.trained if record.kernels else 1)
@@ -139,7 +142,12 @@ def linear_population(problem: Problem, rank: int) -> LinearPopulation:
     )
     empty = Basis.empty(rank, size)
     unexplored = [_Explored(empty, empty, 0)] * len(problem.layout.hidden)
-    estimators |= sampled_estimators(problem, unexplored, empty, size)
+    estimators |= sampled_estimators(problem, unexplored, Form(rank, blocks=0), size)
     return LinearPopulation(
-        problem, SaddlePoint(), estimators, Limit, tolerance=precision() ** 0.5 / 2
+        problem,
+        SaddlePoint(),
+        estimators,
+        Limit,
+        tolerance=precision() ** 0.5 / 2,
+        form=Form(blocks=0),
     )

@@ -47,7 +47,7 @@ from ..population._sampling import as_key, principal_directions
 from ._iteration import Iteration
 from ._paths import solve_whole_run
 from ._unrolled import past_size, unroll
-from ._whole_run import SMOOTHING, lazy_guess, whole_window
+from ._whole_run import lazy_guess, whole_window
 from ._windows import Windowed
 
 _USUAL_ITERATIONS = 8
@@ -69,6 +69,8 @@ class FixedPoint(Solver):
         adapt: whether a window shrinks when its residual grows, and lengthens when it is easy.
         flow_steps: the steps into which each phase of a `GradientFlow` is cut. By default, as many
             as its `rtol` needs. That choice cannot be made under `jit` or `vmap`.
+        smoothing: at depth, the width over which a kink is smoothed, relative to the initial RMS
+            field. The error bars include the bias that it causes.
         equations: a `SaddlePoint`, to solve a variant of the equations.
     """
 
@@ -80,6 +82,7 @@ class FixedPoint(Solver):
     window: int | None = eqx.field(static=True)
     adapt: bool = eqx.field(static=True)
     flow_steps: int | None = eqx.field(static=True)
+    smoothing: float = eqx.field(static=True)
     equations: SaddlePoint
 
     def __init__(
@@ -93,6 +96,7 @@ class FixedPoint(Solver):
         window: int | None = None,
         adapt: bool = True,
         flow_steps: int | None = None,
+        smoothing: float = 0.05,
         equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
     ):
         self.samples = as_int(samples, "samples")
@@ -107,6 +111,7 @@ class FixedPoint(Solver):
         self.window = None if window is None else as_int(window, "window")
         self.adapt = flag(adapt, "adapt")
         self.flow_steps = None if flow_steps is None else as_int(flow_steps, "flow_steps")
+        self.smoothing = above_zero(smoothing, "smoothing")
         self.equations = as_equations(equations)
 
     def prepare(
@@ -142,7 +147,9 @@ class FixedPoint(Solver):
         key = jax.random.fold_in(as_key(key), 0)
         directions = principal_directions(problem.x[: problem.trained])
         estimators = draw_outer(problem, directions, self.samples, key)
-        window = whole_window(problem, unroll(problem.for_replica(key)), estimators, key)
+        window = whole_window(
+            problem, unroll(problem.for_replica(key)), estimators, key, self.smoothing
+        )
         return dataclasses.replace(lazy_guess(self.equations, window), ntk=None), window
 
     def _rule(self, problem: Problem, record: Record) -> Iteration:
@@ -182,7 +189,7 @@ class FixedPoint(Solver):
         if deep and network.activation.kinked:
             return (
                 "Responses need a second derivative, so FixedPoint solves a smoothed "
-                f"{network.activation.name} activation at depth, over {SMOOTHING:.0%} of "
+                f"{network.activation.name} activation at depth, over {self.smoothing:.0%} of "
                 "the initial RMS field. Causal takes the kink as it is.",
             )
         return ()
@@ -205,6 +212,19 @@ class FixedPoint(Solver):
                 "Two-time kernels span all of training, so they go on only from a `start` that "
                 "FixedPoint solved on them too"
             )
+
+    def _needs_narrower(self, problem: Problem, record: Record) -> bool:
+        is_smoothed = bool(problem.layout.hidden) and problem.network._is_kinked
+        if _two_time(problem, record):  # it has no state, so a narrower run can begin at any solve
+            problem = dataclasses.replace(problem, start=None)
+        return (is_smoothed and self.replicas > 1) or super()._needs_narrower(problem, record)
+
+    def _narrower(self, problem: Problem) -> "FixedPoint":
+        """Smoothing lowers the kernel G in proportion to its width, so that grows alike."""
+        samples = self._narrow_samples
+        return dataclasses.replace(
+            self, samples=samples, smoothing=self.smoothing * self.samples / samples
+        )
 
     def _draw_cost(self, problem: Problem, record: Record) -> float:
         return population_draw_cost(problem, self.samples)
@@ -263,7 +283,9 @@ class FixedPoint(Solver):
         population = Population(problem, self.equations, estimators, Limit, earlier)
         if schedule is None:
             return Windowed(problem, population, rule)
-        return solve_whole_run(population, whole_window(problem, schedule, estimators, key), rule)
+        return solve_whole_run(
+            population, whole_window(problem, schedule, estimators, key, self.smoothing), rule
+        )
 
 
 def _two_time(problem: Problem, record: Record) -> bool:

@@ -31,17 +31,20 @@ from ..population._weights import scale_of, weights_of
 from ._iteration import Iteration, Progress, converge, precondition, update
 from ._unrolled import UnrolledSchedule, past_size
 
-# Of the initial RMS field: the smoothing of φ and φ′, and that of φ″, which only responses use.
-SMOOTHING, _BENDING = 0.05, 0.3
+_BENDING = 0.3  # of the initial RMS field: the smoothing of φ″, which only the responses use
 
 
 def whole_window(
-    problem: Problem, schedule: UnrolledSchedule, outer: dict[str, Estimator], key: PRNGKeyArray
+    problem: Problem,
+    schedule: UnrolledSchedule,
+    outer: dict[str, Estimator],
+    key: PRNGKeyArray,
+    smoothing: float,
 ) -> Window:
     network = cast(Stack, problem.network)
     if network.depth > 1 and network.activation.kinked:
         size = schedule.field_size
-        activation = blunted(network.activation, SMOOTHING * size, _BENDING * size)
+        activation = blunted(network.activation, smoothing * size, max(smoothing, _BENDING) * size)
         network = eqx.tree_at(lambda n: n.activation, network, activation)
     (examples, outputs), times = schedule.batch.targets.shape, len(schedule.weights)
     decays = schedule.infos.hyperparameters.weight_decay is not None

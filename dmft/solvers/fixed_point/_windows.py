@@ -72,10 +72,7 @@ class Windowed(Model):
         return code_if(state.model_state.progress.failed, Code.NOT_CONVERGED)
 
     def finish(self, run: Run, state: TrainState, record: Record) -> Run:
-        kept = run.state and dataclasses.replace(run.state, model_state=_NO_BASES)
-        run = dataclasses.replace(
-            run, stats=run.stats | state.model_state.progress.stats, state=kept
-        )
+        run = dataclasses.replace(run, stats=run.stats | state.model_state.progress.stats)
         return self.population.finish(run, TrainState(state.parameters, _NO_BASES), record)
 
 

@@ -6,7 +6,7 @@ A checkpoint draws them again from its key, so what a key gives must never chang
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import cast
 
 import jax
@@ -14,16 +14,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..._arrays import Arrays, contract, divide, root
-from ...estimators._basis import Basis
 from ...estimators._estimator import Estimator, Field, Space
 from ...estimators._examples import Coefficients, KnownFields
 from ...estimators._matrices import Conditioned, Matrix
-from ...estimators._sampled import Sampled
 from ...networks._network import Stack
 from ...networks._operations import LAWS
 from ...problem._problem import Problem
 from .._sharding import over_samples
 from ..checkpoints._checkpoint import SamplingDesign
+from ._form import Form, sampled_estimators
 from ._sampling import (
     SAMPLES_PER_MATCHED,
     SOBOL_DIMENSIONS,
@@ -133,16 +132,6 @@ def draw_outer(
     )
 
 
-def sampled_estimators(
-    problem: Problem, matrices: Sequence[Matrix], basis: Basis | None, samples: int
-) -> dict[str, Estimator]:
-    weights, found = weights_of(problem), dict[str, Estimator]()
-    for site, matrix in zip(problem.layout.hidden, matrices, strict=True):
-        scales = scale_of(site, weights[site.name]), jnp.asarray(weights[site.name].init, float)
-        found[site.name] = Sampled(*scales, matrix, basis, site.size, samples)
-    return found
-
-
 def conditioning_inputs(problem: Problem, samples: int) -> Float[Array, "example input"] | None:
     """Return the inputs whose fields are to be quasi-random at depth too."""
     if problem.start is not None:
@@ -159,7 +148,7 @@ def draw_neurons(
     problem: Problem,
     design: SamplingDesign,
     samples: int,
-    basis: Basis | None,
+    form: Form,
     key: PRNGKeyArray,
     known: Float[Array, "layer example sample"] | None,
 ) -> dict[str, Estimator]:
@@ -188,7 +177,7 @@ def draw_neurons(
         again = dense_estimators(problem, samples, normals)
         found |= {name: again[name] for name in normals}
     each = [jax.tree.map(operator.itemgetter(number), matrices) for number in range(count)]
-    return found | sampled_estimators(problem, each, basis, samples)
+    return found | sampled_estimators(problem, each, form, samples)
 
 
 def _conditioned_layer(

@@ -1,28 +1,28 @@
 """A population of neurons, trained in time order: a real network, or one replica of the limit."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from ..._arrays import Arrays
+from ..._arrays import Arrays, Outputs
 from ...equations._kernels import Kernels, feature_kernels, kernels_of
 from ...equations._saddle_point import SaddlePoint
 from ...equations._velocity import FreeBias
-from ...estimators._basis import Basis, grow_all
+from ...estimators._basis import Basis, Growth, grow_all
 from ...estimators._estimator import Estimator
 from ...estimators._examples import Coefficients
 from ...estimators._matrices import Conditioned
+from ...estimators._sampled import Sampled
 from ...interpreters._limit import Limit
 from ...interpreters._passes import BatchNetwork, ForwardPass
 from ...interpreters._real import Real, plain_pass
 from ...networks._layout import RETAINED, Layout
 from ...problem._batch import Batch
 from ...problem._protocol import StepInfo
-from ...problem._status import Code, code_if
 from ...rules._optimizer import Optimizer, optimizer_of
 from ...training._model import Model, Observation, Run, in_blocks, inspect
 from ...training._probe import Rows
@@ -30,18 +30,22 @@ from ...training._record import Record
 from ...training._state import TrainState
 from ...training._step import Backpropagated, BatchStep, SignalOf
 from ._control import is_correctable
+from ._form import Form
 from ._resume import resumed
 
 # Batch norm at a record takes its means from so many of the last examples, under the present
 # weights. Running averages would lag, and 1/γ makes that noise exceed a lazy network's outputs.
 REMEMBERED = 256
+# Where a basis cannot hold all the features, it is filled from many batches, a few from each.
+_DIRECTIONS_AT_ONCE = 8
 
 
 class Population(Model):
     """Its estimators say how its weights are held, and its interpreter how it is run.
 
     Its state is a dict of what it needs among: the `bases` of its low-rank matrices, the `recent`
-    examples and which of them are `counted`, and the number of `draws` of noise so far.
+    examples and which of them are `counted`, the number of `draws` of noise so far, and every
+    example's `untrained` outputs.
     """
 
     equations: SaddlePoint
@@ -51,10 +55,20 @@ class Population(Model):
     key: PRNGKeyArray | None = None  # of its noise
     is_limit: bool = eqx.field(static=True, default=True)
     tolerance: float = eqx.field(static=True, default=0.0)  # of its bases
+    form: Form = eqx.field(static=True, default=Form())
 
     @property
     def starts_at_zero(self) -> bool:
-        return super().starts_at_zero and (self.is_limit or self.problem.network._is_centred)
+        return super().starts_at_zero and self._is_centred
+
+    @property
+    def _is_centred(self) -> bool:
+        """In the limit the untrained outputs are 0, so subtracting them removes only noise."""
+        return self.is_limit or self.problem.network._is_centred
+
+    @property
+    def _sampled(self) -> dict[str, Sampled]:
+        return {name: one for name, one in self.estimators.items() if isinstance(one, Sampled)}
 
     def optimizer(self) -> Optimizer:
         holds = self.interpreter is Real
@@ -67,8 +81,9 @@ class Population(Model):
         parameters = {name: estimator.zeros() for name, estimator in self.estimators.items()}
         if self.interpreter is Limit and problem.hyperparameters.weight_decay is not None:
             parameters[RETAINED] = jnp.ones(len(layout.layers) + 1)
-        held = {name: getattr(one, "basis", None) for name, one in self.estimators.items()}
-        own: dict[str, Any] = dict(bases={name: basis for name, basis in held.items() if basis})
+        own: dict[str, Any] = dict(
+            bases={n: one.basis for n, one in self._sampled.items() if one.matrix}
+        )
         if layout.has_noise:
             own["draws"] = jnp.zeros((), jnp.int32)
         if layout.has_batch_means:
@@ -76,13 +91,26 @@ class Population(Model):
             own |= zip(("recent", "counted"), blank, strict=True)
             own = self.remember(own, problem.batch(jnp.int32(0)))
         fresh = TrainState(parameters, own)
-        return fresh if self.earlier is None else resumed(problem, self.earlier, fresh)
+        earlier, is_fixed = self.earlier, not (layout.has_noise or layout.has_batch_means)
+        state = fresh if earlier is None else resumed(problem, earlier, fresh, self._sampled)
+        if not (self.interpreter is Real and self._is_centred and is_fixed and problem.minibatches):
+            return state
+
+        # Minibatches meet an example again and again, and so do the records.
+        def untrained(rows: Int[Array, " example"]) -> Outputs:
+            return plain_pass(self.network(own, rows), {}).outputs
+
+        known = in_blocks(untrained, jnp.arange(len(problem.x)))
+        return dataclasses.replace(state, model_state=state.model_state | dict(untrained=known))
 
     def network(
         self, model_state: PyTree, rows: Int[Array, " example"], **more: Any
     ) -> BatchNetwork:
         """Return the network on these examples. It is yet to be `prepared`."""
         problem, estimators = self.problem, {n: one.on(rows) for n, one in self.estimators.items()}
+        if self.interpreter is Real:
+            known = model_state["untrained"][rows] if "untrained" in model_state else None
+            more |= dict(untrained=known, is_centred=self._is_centred, is_rich=problem.is_rich)
         if self.equations._overrides("velocity"):
             estimators["output_bias"] = FreeBias(**vars(estimators["output_bias"]))
         batch = self.interpreter(
@@ -91,8 +119,11 @@ class Population(Model):
         return self.with_bases(batch, model_state)
 
     def with_bases(self, batch: BatchNetwork, model_state: PyTree) -> BatchNetwork:
-        held, bases = batch.estimators, model_state["bases"].items()
-        return batch.with_estimators({n: dataclasses.replace(held[n], basis=b) for n, b in bases})  # type: ignore[call-arg]
+        bases, held = model_state["bases"], cast(dict[str, Sampled], batch.estimators)
+        found = {
+            n: dataclasses.replace(held[n], basis=bases[held[n].site.name]) for n in self._sampled
+        }
+        return batch.with_estimators({**found})
 
     def enter(self, state: TrainState, batch: Batch) -> tuple["PopulationStep", TrainState]:
         network = self.network(state.model_state, batch.indices, counted=batch.weights > 0)
@@ -112,11 +143,21 @@ class Population(Model):
         own = state.model_state
         return own | dict(draws=own["draws"] + 1) if "draws" in own else own
 
-    def grow(self, model_state: PyTree, neurons: ForwardPass) -> PyTree:
-        """Return the model's state with bases that span these features."""
-        sites, bases = self.problem.layout.sites, model_state["bases"]
-        inputs = {site.name: x for site, x in zip(sites, neurons.inputs, strict=True)}
-        grown = grow_all([*bases.values()], [inputs[name] for name in bases], self.tolerance)
+    def grow(self, model_state: PyTree, neurons: ForwardPass, phase: Int[Array, ""]) -> PyTree:
+        """Return the model's state with bases that take in these features."""
+        form, bases = self.form, model_state["bases"]
+        if not form.rank:
+            return model_state
+        uses = list(zip(self.problem.layout.sites, neurons.inputs, strict=True))
+        rows = [
+            jnp.concatenate([self._sampled[name].rows(x) for site, x in uses if site.name == name])
+            for name in bases
+        ]
+        # Later tasks need room too, but less, since they share directions with the earlier ones.
+        share = jnp.sqrt((phase + 1) / self.problem.num_phases)
+        room = form.inherited + jnp.ceil(share * form.rank).astype(jnp.int32)
+        growth = Growth(self.tolerance, room, _DIRECTIONS_AT_ONCE if form.is_short else None)
+        grown = grow_all([*bases.values()], rows, growth)
         return model_state | dict(bases=dict(zip(bases, grown, strict=True)))
 
     def remember(self, model_state: PyTree, batch: Batch) -> PyTree:
@@ -172,27 +213,24 @@ class Population(Model):
         kernels = Kernels(feature_kernels(features), None, None) if features else None  # type: ignore[arg-type]
         return Observation(outputs, kernels, jnp.stack(central) if record.samples else None)
 
-    def failure(self, state: TrainState) -> Int[Array, ""]:
-        full = [basis.exhausted for basis in self._bases(state)]
-        return code_if(jnp.any(jnp.array(full, bool)), Code.RANK_EXHAUSTED)
-
     def finish(self, run: Run, state: TrainState, record: Record) -> Run:
-        kept = run.state and dataclasses.replace(run.state, summary=self._summary(state) or None)
+        own = {name: part for name, part in state.model_state.items() if name != "untrained"}
+        summary = self._summary(state) or None
+        kept = run.state and dataclasses.replace(run.state, model_state=own, summary=summary)
         stats, ntk = run.stats | self._ranks(state), self.initial_ntk(record)
         return dataclasses.replace(run, stats=stats, state=kept, initial_ntk=ntk)
 
     def _summary(self, state: TrainState) -> dict[str, PyTree]:
         """Return what a checkpoint needs of the examples in order to predict without them."""
-        own, hidden = (
-            state.model_state,
-            [self.estimators[s.name] for s in self.problem.layout.hidden],
-        )
+        own = state.model_state
         if "recent" in own:
             network = self.network(own, jnp.zeros(1, int), counted=own["counted"])
             network = dataclasses.replace(network, x=own["recent"])
             trained, initial = plain_pass(network, state.parameters), plain_pass(network, {})
             return dict(means=trained.means, initial_means=initial.means)
-        matrices = [getattr(estimator, "matrix", None) for estimator in hidden]
+        matrices = [
+            self._sampled[site.name].matrix for site in self.problem.layout.hidden if self._sampled
+        ]
         known = [matrix.directions for matrix in matrices if isinstance(matrix, Conditioned)]
         return dict(directions=jnp.stack(known)) if known else {}
 
@@ -207,13 +245,11 @@ class Population(Model):
     def _ranks(self, state: TrainState) -> dict[str, Array]:
         """For each hidden matrix, its rank and the largest remainder that it left out."""
         hidden, bases = self.problem.layout.hidden, self._bases(state)
-        if not hidden or self.interpreter is Real:
+        if not bases:
             return {}
-        full = [len(state.parameters[site.name]) for site in hidden]
-        found = dict(
-            rank=jnp.array([basis.rank for basis in bases] or full),
-            truncated=jnp.array([basis.truncated for basis in bases] or [0.0] * len(hidden)),
-        )
+        ranks = [jnp.array(self._sampled[site.name].neurons) for site in hidden]
+        ranks = ranks if self.form.is_dense else [basis.rank for basis in bases]
+        found = dict(rank=jnp.stack(ranks), truncated=jnp.stack([b.truncated for b in bases]))
         return {name: x.reshape(len(hidden), -1).max(axis=1) for name, x in found.items()}
 
     def _bases(self, state: TrainState) -> list[Basis]:
@@ -253,7 +289,7 @@ class PopulationStep(BatchStep):
         neurons = self._forward(state.parameters, own)
         if info is not None:
             # Nothing is learned yet along a new direction, so the forward pass stays as it is.
-            own = population.remember(population.grow(own, neurons), self.batch)
+            own = population.remember(population.grow(own, neurons, info.phase), self.batch)
             neurons = dataclasses.replace(neurons, batch=population.with_bases(neurons.batch, own))
         signal, loss = signal_of(neurons.outputs)
         return Backpropagated(self.equations._gradient(neurons, signal), neurons.outputs, loss, own)

@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 from ..._arrays import Arrays, Scalar
 from ...estimators._dense import Bias, Dense, Readout
 from ...estimators._estimator import Estimator
-from ...networks._layout import Layout, Site, Survey
+from ...networks._layout import Site, Survey, shapes_of
 from ...networks._operations import LAWS, Weights
 from ...problem._problem import Problem
 from .._sharding import over_samples
@@ -18,22 +18,6 @@ from ._sampling import SOBOL_DIMENSIONS, normal, quasi_normal
 
 def weights_of(problem: Problem) -> dict[str, Weights]:
     return Survey(problem.network, problem.example_shape, problem.num_outputs).weights
-
-
-def shapes_of(layout: Layout, width: int) -> dict[str, tuple[int, ...]]:
-    """Return each array's shape as it is drawn: with the neurons last."""
-    found: dict[str, tuple[int, ...]] = {}
-    for site in layout.sites:
-        size, inputs = (layout.neurons(count, width) for count in (site.size, site.inputs))
-        found[site.name] = dict(
-            input=(site.taps * site.inputs, size),
-            hidden=(site.taps * inputs, size),
-            readout=(site.taps * site.size, inputs),
-            vector=(size,),
-        )[site.kind]
-        if site.bias is not None:
-            found[site.bias] = (site.size if site.kind == "readout" else size,)
-    return found
 
 
 def random_vectors(problem: Problem) -> list[str]:
@@ -95,7 +79,7 @@ def dense_estimators(problem: Problem, width: int, normals: Arrays) -> dict[str,
         elif values.ndim == 1:
             found[name] = Bias(*scales, values, widening)
         elif site.kind == "readout":
-            found[name] = Readout(*scales, values.reshape(site.size, site.taps, -1), widening)
+            found[name] = Readout(*scales, values.T, widening)
         else:
             fan = widening if site.kind == "hidden" else 1.0
             found[name] = Dense(*scales, values, widening, fan, site.convolution)
