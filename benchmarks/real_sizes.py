@@ -13,10 +13,9 @@ import numpy as np
 import optax
 
 import dmft
-from dmft.app._commands import show
 from dmft.problem._assembly import assemble
 
-from ._harness import ENDS, run_parts
+from ._harness import ENDS, run_parts, show
 
 STEPS, BATCH = 40, 32
 ADAM = optax.adam(0.03, eps=1e-3)
@@ -25,7 +24,7 @@ ADAM = optax.adam(0.03, eps=1e-3)
 @functools.cache
 def tasks_of(name: str) -> list[dmft.Task]:
     """Two permuted tasks of 500 images. MNIST is averaged to 14 × 14, and CIFAR-10 to 16 × 16."""
-    data = dmft.data.load(name)
+    data = dmft.data.load(name, subset=name == "cifar10")
     x, labels = np.asarray(data.x[:500]), np.asarray(data.labels[:500])
     if name != "digits":
         x = x.reshape(500, x.shape[1] // 2, 2, x.shape[2] // 2, 2, -1).mean(axis=(2, 4))

@@ -25,13 +25,13 @@ COLUMNS = [
 def report(
     name: str, problem: tuple, reference: dmft.Exact | dmft.FiniteWidth, *sizes: int
 ) -> None:
-    """The intervals are widened by the reference's own error bar. The large sizes get fewer keys."""
+    """The intervals are widened by the reference's own error bar. Large sizes get fewer keys."""
     truth, rows = dmft.solve(*problem, reference, record=ENDS, key=1000), []
     for samples in sizes:
         solver, found = dmft.Causal(samples=samples), []
         for key in range(KEYS if samples < 2048 else KEYS // 2):
             with warnings.catch_warnings(action="ignore"):
-                solution = dmft.solve(*problem, solver, record=ENDS, key=key, progress=False)
+                solution = dmft.solve(*problem, solver, record=ENDS, key=100 + key, progress=False)
             gap = (solution.outputs - truth.outputs)[1:]
             plain = np.std(solution.replicas.outputs, axis=0, ddof=1) / solver.replicas**0.5
             bars = [

@@ -73,7 +73,7 @@ COUNTS = {
         "network": "depth width kernel_size stride",
         "method": "buffer",
         "training": "steps epochs batch_size seed max_steps rounds replay_buffer",
-        "solver": "width base_width samples replicas rank window max_iterations seed",
+        "solver": "width base_width samples replicas rank blocks window max_iterations seed",
         "record": "per_phase every samples after_switch probe",
     }.items()
     for key in keys.split()

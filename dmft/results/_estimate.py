@@ -81,7 +81,8 @@ def error_bar(left_out: Array, narrow: Array | None, axis: int = 0) -> Array:
     """The jackknife's standard error and the bias from finite width, added in squares.
 
     `narrow` is `left_out` for populations with `WIDTH_RATIO` times the bias. Their difference has
-    a noise of its own, whose square is taken off. If they diverged, the bias is unbounded.
+    a noise of its own, whose square is taken off. But a noise above the scatter could hide a bias
+    that matters, so half of that excess always stays. If they diverged, the bias is unbounded.
     """
     scatter = jackknife(left_out, axis)
     if narrow is None:
@@ -89,7 +90,8 @@ def error_bar(left_out: Array, narrow: Array | None, axis: int = 0) -> Array:
     xp, (scatter, left_out, narrow) = library_for((scatter, left_out, narrow))
     with np.errstate(invalid="ignore", over="ignore"):
         bias = (narrow - left_out) / (WIDTH_RATIO - 1)
-        square = bias.mean(axis) ** 2 - (bias.shape[axis] - 1) * xp.var(bias, axis=axis)
+        noise = (bias.shape[axis] - 1) * xp.var(bias, axis=axis)
+        square = xp.maximum(bias.mean(axis) ** 2 - noise, (noise - scatter**2) / 2)
         square = xp.where(xp.isnan(square), np.inf, square)
         total = xp.sqrt(scatter**2 + xp.where(square > 0, square, 1))
         return jnp.asarray(xp.where(square > 0, total, scatter))

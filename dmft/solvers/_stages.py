@@ -6,7 +6,7 @@ itself, a change of the steps, the solver or the record leaves the other program
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import equinox as eqx
 import jax
@@ -99,10 +99,59 @@ class Traced:
         return over_replicas(replica, design.key, *sizes, earlier_states(problem))
 
 
+class _Trained(NamedTuple):
+    """What scoring needs. The copy of the inputs is not among it, so its memory is free by then."""
+
+    problem: Problem
+    key: PRNGKeyArray
+    run: Run
+    narrow: Run | None
+    checkpoint: Checkpoint | None
+    is_random: bool
+    on_failure: dict[str, Any]  # for the status
+
+
 def run_stages(
     driver: Driver, settings: Settings, record: Record, timeline: Timeline, key: PRNGKeyArray
 ) -> Solution:
     """Return the solution without its settings."""
+    (_, tasks, _, solver, _), call = settings, driver.call
+    course, record = driver.course(timeline), record._untimed()
+    problem, key, run, narrow, kept, is_random, on_failure = _train(
+        driver, settings, record, course, key
+    )
+    pooled = solver._pooled and not is_random
+    is_tested = pooled and solver._samples > 0 and solver._replicas > 1
+
+    def scored(run: Run) -> Scores:
+        outputs = run.observations.outputs
+        return call(score, problem.for_scores(), record, course.phases, outputs, key, pooled)
+
+    bias = limitless = narrower = None
+    if narrow is not None:
+        both = TwoWidths((solver._samples, solver._narrow_samples), run, narrow)
+        asked = record, solver._extrapolates, is_tested
+        run, bias, limitless = call(joined, both, problem.for_scores(), *asked)
+        if not solver._extrapolates:
+            narrower = narrow, scored(narrow), solver._samples / solver._narrow_samples
+    samples = np.array(solver._samples) if is_tested and limitless is None else None
+    found = run, scored(run), narrower, bias, limitless, samples
+    solution = call(conclude, *found, problem, record, course, key)
+    status = dataclasses.replace(solution.status, **on_failure)
+    names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
+    return dataclasses.replace(
+        solution,
+        status=with_advice_on_narrow_runs(status) if solver._extrapolates else status,
+        phase_ends=timeline.phase_ends,
+        task_names=solution.task_names or names,
+        _exact=solver._exact,
+        _checkpoint=kept,
+    )
+
+
+def _train(
+    driver: Driver, settings: Settings, record: Record, course: Course, key: PRNGKeyArray
+) -> _Trained:
     (network, tasks, training, solver, start), call = settings, driver.call
     problem = call(assemble, solver._network(network), tasks, training, start)
     problem = in_cheapest_space(problem, solver._equations)
@@ -110,12 +159,7 @@ def run_stages(
     is_costly = not problem.layout.is_flat or (problem.layout.hidden and problem.trained > _MANY)
     if is_costly and is_eager(network):
         problem = dataclasses.replace(problem, is_rich=not is_tiny(solver._richness(network)))
-    course, record = driver.course(timeline), record._untimed()
     design = call(design_of, *solver._untimed(problem), Record(two_time=record.two_time), key)
-    untimed = dataclasses.replace(problem, timed=None)
-
-    pooled = solver._pooled and not problem.is_random
-    is_tested = pooled and solver._samples > 0 and solver._replicas > 1
 
     def trained(solver: Solver, problem: Problem, design: SamplingDesign, record: Record) -> Run:
         run = driver.train(solver, problem, design, record, course)
@@ -129,46 +173,23 @@ def run_stages(
         stats = run.stats | dict(lazy_correction=is_used)
         return dataclasses.replace(run, observations=observations, stats=stats, initial_ntk=None)
 
-    def scored(run: Run) -> Scores:
-        outputs = run.observations.outputs
-        return call(score, problem.for_scores(), record, course.phases, outputs, design.key, pooled)
-
-    run, narrow, bias, limitless = trained(solver, problem, design, record), None, None, None
+    run, narrow = trained(solver, problem, design, record), None
     if solver._narrow_samples and solver._needs_narrower(problem, record):
         # The same replicas again, with a larger bias. The difference measures it.
         earlier = start and dataclasses.replace(problem.start, states=problem.start.narrow)
         given = solver._narrower(problem), dataclasses.replace(problem, start=earlier), design
-        bare = dataclasses.replace(record, samples=0)
         # A narrow run is differentiated only where it is part of the answer.
-        narrow = trained(*(given if solver._extrapolates else _held(given)), bare)
-    states = run.state, narrow and narrow.state
-    run, narrow = (
-        dataclasses.replace(run, state=None),
-        narrow and dataclasses.replace(narrow, state=None),
-    )
-    if narrow is not None:
-        both = TwoWidths((solver._samples, solver._narrow_samples), run, narrow)
-        asked = record, solver._extrapolates, is_tested
-        run, bias, limitless = call(joined, both, problem.for_scores(), *asked)
-    samples = np.array(solver._samples) if is_tested and limitless is None else None
-    narrower = None
-    if narrow is not None and not solver._extrapolates:
-        narrower = narrow, scored(narrow), solver._samples / solver._narrow_samples
-    measured = problem.for_scores(*MEASURED), record, course, design.key
-    solution = call(conclude, run, scored(run), narrower, bias, limitless, samples, *measured)
-    status = dataclasses.replace(solution.status, _advice=advice_on(problem))
-    if driver.may_have_failed(status):
-        status = dataclasses.replace(status, stable_rate=call(stable_rate, untimed))
-    names = tuple(task.name or f"task {number}" for number, task in enumerate(tasks))
+        given = given if solver._extrapolates else _held(given)
+        narrow = trained(*given, dataclasses.replace(record, samples=0))
+    untimed, states = dataclasses.replace(problem, timed=None), (run.state, narrow and narrow.state)
     kept = call(make_checkpoint, untimed, tasks[0], design, *states) if record.checkpoint else None
-    return dataclasses.replace(
-        solution,
-        status=with_advice_on_narrow_runs(status) if solver._extrapolates else status,
-        phase_ends=timeline.phase_ends,
-        task_names=solution.task_names or names,
-        _exact=solver._exact,
-        _checkpoint=kept,
-    )
+    on_failure: dict[str, Any] = dict(_advice=advice_on(problem))
+    if any(driver.may_have_failed(one.status) for one in (run, narrow) if one):
+        on_failure["stable_rate"] = call(stable_rate, untimed)
+    run = dataclasses.replace(run, state=None)
+    narrow = narrow and dataclasses.replace(narrow, state=None)
+    measured = problem.for_scores(*MEASURED)
+    return _Trained(measured, design.key, run, narrow, kept, problem.is_random, on_failure)
 
 
 def _held(tree: Result) -> Result:

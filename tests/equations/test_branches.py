@@ -8,7 +8,9 @@ from cases import DESCENT, ENDS, random_tasks
 from jax.extend.core import jaxprs_in_params
 
 import dmft
-from dmft.equations import _basis
+from dmft.estimators import _basis
+
+GROWTH = _basis.Growth(0.05)
 from dmft.solvers.fixed_point import _windows
 
 
@@ -21,9 +23,9 @@ def test_a_basis_is_extended_only_when_one_of_the_batch_needs_it(layers, monkeyp
         return orthonormalize(rest, least)
 
     old, new = np.random.default_rng(0).normal(size=(2, 2, 16)).astype(np.float32)
-    basis = _basis.Basis.empty(8, 16).grow(old, 0.05)
+    basis = _basis.Basis.empty(8, 16).grow(old, GROWTH)
     monkeypatch.setattr(_basis, "_orthonormalize", counted)
-    grow = jax.jit(jax.vmap(lambda x: _basis.grow_all([basis] * layers, [x] * layers, 0.05)[-1]))
+    grow = jax.jit(jax.vmap(lambda x: _basis.grow_all([basis] * layers, [x] * layers, GROWTH)[-1]))
     # The second is within the tolerance, but an extension would take it in.
     for batch, ranks, count in (([old, old], [2, 2], 0), ([new, old + 0.04 * new], [4, 2], layers)):
         np.testing.assert_array_equal(grow(jnp.stack(batch)).rank, ranks)

@@ -9,11 +9,11 @@ import numpy as np
 import optax
 import pytest
 from cases import ENDS, WIDEST, approx, needs_mnist, random_tasks, reference
-from dmft.solvers.causal import _crossings
 
 import dmft
 from dmft.methods import AGEM, DER, EWC, MAS, SI, KernelAnchor, LwF
 from dmft.solvers import _budget
+from dmft.solvers.derivatives import _crossings
 
 _, (_, TASKS, _) = reference("relu_gradient")
 SMALL = dmft.Causal(samples=64, replicas=1)

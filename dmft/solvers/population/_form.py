@@ -59,7 +59,7 @@ def has_fast_matrices(problem: Problem, form: Form) -> bool:
 
 def form_of(problem: Problem, samples: int, rank: int | None, blocks: int | None) -> Form:
     layout, is_entrywise = problem.layout, problem.space == Space.ENTRYWISE
-    if not layout.hidden or problem.space == Space.EXPLICIT:
+    if not layout.hidden or problem.space == Space.EXPLICIT or blocks == 1:
         return Form()
     sizes = [size for site in layout.hidden for size in (site.inputs, site.size)]
     neurons = layout.neurons(math.gcd(*sizes), samples)
