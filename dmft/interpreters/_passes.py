@@ -17,7 +17,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from .._arrays import Arrays, Outputs, Scalar, contract, divide
 from ..estimators._estimator import Estimator, Field
@@ -42,7 +42,8 @@ class BatchNetwork(eqx.Module):
     Attributes:
         counted: the examples that `batch_mean` averages over.
         means: what it is to return instead, in the order of the calls.
-        key: of the noise, in training.
+        seed: of the noise, in training. It is no key, which JAX cannot carry through a branch's
+            derivative.
     """
 
     network: Network
@@ -51,7 +52,7 @@ class BatchNetwork(eqx.Module):
     x: Float[Array, "example ..."]
     counted: Bool[Array, " example"] | None = None
     means: tuple[Array, ...] | None = None
-    key: PRNGKeyArray | None = None
+    seed: UInt32[Array, " 2"] | None = None
 
     @abc.abstractmethod
     def prepared(self) -> "BatchNetwork":
@@ -176,10 +177,11 @@ class Interpreter(Operations):
         return result
 
     def noise(self, function: Callable[[Array, Array], Array], x: Vector) -> Vector:
-        if self.batch.key is None:
+        if self.batch.seed is None:
             return x
         self.draws += 1
-        key, shape = jax.random.fold_in(self.batch.key, self.draws), self._value(x).shape
+        key = jax.random.wrap_key_data(self.batch.seed, impl="threefry2x32")
+        key, shape = jax.random.fold_in(key, self.draws), self._value(x).shape
         uniform = jax.random.uniform(key, shape, jnp.float32).astype(float)
         return self.pointwise(lambda x: function(x, uniform), x)
 

@@ -38,7 +38,7 @@ from .checkpoints._checkpoint import SamplingDesign
 from .population._form import Form, form_of, has_fast_matrices, sampled_estimators, tiled_matrices
 from .population._neurons import conditioning_inputs, draw_neurons, sampling_design
 from .population._population import Population
-from .population._weights import dense_estimators, quasi_normals
+from .population._weights import dense_estimators, noise_seed, quasi_normals
 
 _DEFAULT_CHANNELS = 128
 
@@ -169,7 +169,7 @@ class Causal(Solver):
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Population:
-        form, samples, noise = self._form(problem), self.samples, jax.random.fold_in(key, 3)
+        form, samples, noise = self._form(problem), self.samples, noise_seed(problem, key)
         is_fast = has_fast_matrices(problem, form)
         if problem.layout.is_fully_connected:
             known = earlier.summary["directions"] if earlier and earlier.summary else None

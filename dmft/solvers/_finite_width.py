@@ -21,7 +21,7 @@ from ._solver import Solver, as_equations
 from .checkpoints._checkpoint import SamplingDesign
 from .derivatives._second_order import Setting
 from .population._population import Population
-from .population._weights import dense_estimators, plain_normals
+from .population._weights import dense_estimators, noise_seed, plain_normals
 
 _PARAMETERIZATIONS = ("mup", "neural_tangent", "standard")
 
@@ -122,8 +122,5 @@ class FiniteWidth(Solver):
             problem = eqx.tree_at(lambda p: p.network.richness, problem, richness)
         # Keys of their own, so that networks are independent of a limit solved with this key.
         normals = plain_normals(problem, self.width, jax.random.fold_in(key, 2))
-        estimators, noise = (
-            dense_estimators(problem, self.width, normals),
-            jax.random.fold_in(key, 4),
-        )
+        estimators, noise = dense_estimators(problem, self.width, normals), noise_seed(problem, key)
         return Population(problem, self.equations, estimators, Real, earlier, noise, is_limit=False)

@@ -146,7 +146,7 @@ def test_after_a_kill_the_same_command_resumes_and_reuses_its_compilation(tmp_pa
         command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True
     )
     assert "Resuming" in last.stderr
-    assert last.stderr.count("Compiling jit(train)") == 1
+    assert last.stderr.count("Compiling jit(train_group)") == 1
     assert "cache hit for 'jit_train'" in last.stderr
     whole = dmft.studies.run(tmp_path / "s.toml")
     xarray.testing.assert_identical(dmft.studies.load(tmp_path / "o"), whole)

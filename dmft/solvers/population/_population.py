@@ -6,7 +6,7 @@ from typing import Any, cast
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PyTree, UInt32
 
 from ..._arrays import Arrays, Outputs
 from ...equations._kernels import Kernels, feature_kernels, kernels_of
@@ -52,7 +52,7 @@ class Population(Model):
     estimators: dict[str, Estimator]
     interpreter: type[BatchNetwork] = eqx.field(static=True)
     earlier: TrainState | None = None  # where its checkpoint left it
-    key: PRNGKeyArray | None = None  # of its noise
+    seed: UInt32[Array, ""] | None = None  # of its noise
     is_limit: bool = eqx.field(static=True, default=True)
     tolerance: float = eqx.field(static=True, default=0.0)  # of its bases
     form: Form = eqx.field(static=True, default=Form())
@@ -270,13 +270,11 @@ class PopulationStep(BatchStep):
     earlier: Float[Array, "example sample"] | None
 
     def network(self, model_state: PyTree) -> BatchNetwork:
-        network, key = self.population.with_bases(self.entered, model_state), self.population.key
+        network, own = self.population.with_bases(self.entered, model_state), self.population.seed
         if "draws" not in model_state:
             return network
-        assert key is not None
-        return dataclasses.replace(
-            network, key=jax.random.fold_in(key, model_state["draws"])
-        ).prepared()
+        seed = jnp.array([own, model_state["draws"]], jnp.uint32)
+        return dataclasses.replace(network, seed=seed).prepared()
 
     def _forward(self, parameters: Arrays, model_state: PyTree) -> ForwardPass:
         return self.network(model_state).forward(parameters)

@@ -4,7 +4,7 @@ what a key gives must never change."""
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, UInt32
 
 from ..._arrays import Arrays, Scalar
 from ...estimators._dense import Bias, Dense, Readout
@@ -56,6 +56,12 @@ def quasi_normals(problem: Problem, width: int, key: PRNGKeyArray) -> Arrays:
     )
     parts = zip(names, jnp.split(points, ends[:-1]), strict=True)
     return found | {name: part.reshape(found[name].shape) for name, part in parts}
+
+
+def noise_seed(problem: Problem, key: PRNGKeyArray) -> UInt32[Array, ""] | None:
+    if not problem.layout.has_noise:
+        return None
+    return jax.random.bits(jax.random.fold_in(key, 3), dtype=jnp.uint32)
 
 
 def scale_of(site: Site, weights: Weights) -> Scalar:
