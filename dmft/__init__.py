@@ -14,10 +14,13 @@ from .analysis._tune import tune
 from .equations._lazy import lazy_kernels
 from .equations._order_parameters import OrderParameters
 from .equations._saddle_point import SaddlePoint
-from .interop._from_modules import from_equinox, from_flax, from_torch
+from .interop._from_jax import from_equinox, from_flax
+from .interop._from_torch import from_torch
+from .interop._imported import ImportedNetwork
 from .networks._convolutional import CNN, ResNet
 from .networks._mlp import MLP, StandardMLP
 from .networks._network import Network
+from .networks._sequences import RNN, Transformer
 from .problem._status import SolveError
 from .problem._tasks import Task
 from .problem._training import GradientDescent, GradientFlow
@@ -42,6 +45,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CNN",
     "MLP",
+    "RNN",
     "Causal",
     "Crossings",
     "Differences",
@@ -51,6 +55,7 @@ __all__ = [
     "FixedPoint",
     "GradientDescent",
     "GradientFlow",
+    "ImportedNetwork",
     "MuP",
     "Network",
     "OrderParameters",
@@ -62,6 +67,7 @@ __all__ = [
     "SolveError",
     "StandardMLP",
     "Task",
+    "Transformer",
     "analysis",
     "compare",
     "data",

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import as_int, scalar, unknown_name
+from ..interop._imported import ImportedNetwork
 from ..networks._mlp import MLP, StandardMLP, fully_connected
-from ..networks._network import Stack
+from ..networks._network import Network, Stack
 from ..problem._assembly import assemble
 from ..problem._tasks import Task
 from ..problem._training import GradientDescent
@@ -18,6 +19,7 @@ from ..solvers._finite_width import FiniteWidth
 from ..solvers._sharding import replica_key
 from ..solvers.checkpoints._checkpoint import SamplingDesign
 from ..solvers.checkpoints._continuing import checkpoint_of
+from ..solvers.checkpoints._own_code import with_own_code
 from ..training._record import Record
 
 
@@ -50,11 +52,11 @@ class _Array(NamedTuple):
 
 
 def raw_parameters(
-    network: MLP | StandardMLP,
+    network: MLP | StandardMLP | ImportedNetwork,
     *,
     width: int,
-    inputs: int,
-    outputs: int,
+    inputs: int | None = None,
+    outputs: int | None = None,
     learning_rate: float,
     optimizer: str = "sgd",
     eps: float = 1e-8,
@@ -67,14 +69,17 @@ def raw_parameters(
     `init` says. An `MLP` draws normal ones, and its untrained outputs are subtracted from its
     trained ones. Train on the mean over examples of ½‖y − f‖² or of the cross-entropy.
 
+    An imported module's arrays keep its own names, and their shapes at its own width. A constant
+    one has its value as `init`. Only a head that is tied to the embedding has a `multiplier`,
+    which is on that head's outputs.
+
     The SGD and AdamW of PyTorch, and those of optax, multiply weight decay by the learning rate.
     So for a decay λ here, give each array λ × `learning_rate` / its own rate.
 
     Args:
         network: the network.
         width: the number of hidden neurons.
-        inputs: the number of inputs.
-        outputs: the number of outputs.
+        inputs, outputs: their numbers, which a module knows by itself.
         learning_rate: the rate, as `dmft.solve` is given it.
         optimizer: "sgd" or "adam".
         eps: Adam's ε, as `dmft.solve` is given it.
@@ -88,17 +93,17 @@ def raw_parameters(
         raise unknown_name("`optimizer`", optimizer, ("sgd", "adam"))
     rate, eps = float(scalar(learning_rate, "learning_rate")), float(scalar(eps, "eps"))
     solver = FiniteWidth(width=width, parameterization=parameterization, base_width=base_width)
-    trained, inputs, outputs = (
-        solver._network(network),
-        as_int(inputs, "inputs"),
-        as_int(outputs, "outputs"),
-    )
-    if isinstance(trained, StandardMLP):
-        arrays = _standard(trained, width, inputs)
+    trained = solver._sized_for(network)._network(network)
+    if isinstance(network, ImportedNetwork):
+        arrays, shapes = _imported(network, width / network.width), network._traced.shapes
     else:
-        fully_connected(network, "`raw_parameters`")
-        arrays = _scaled(network, width, inputs, float(solver._richness(network)))
-    shapes = dict(weight_1=(inputs, width), readout=(width, outputs), output_bias=(outputs,))
+        inputs, outputs = as_int(inputs, "inputs"), as_int(outputs, "outputs")
+        shapes = dict(weight_1=(inputs, width), readout=(width, outputs), output_bias=(outputs,))
+        if isinstance(trained, StandardMLP):
+            arrays = _standard(trained, width, inputs)
+        else:
+            fully_connected(network, "`raw_parameters`")
+            arrays = _scaled(network, width, inputs, float(solver._richness(network)))
 
     def described(name: str, array: _Array) -> RawParameter | RawAdamParameter:
         shape = shapes.get(name, (width,) * (1 + name.startswith("weight")))
@@ -146,8 +151,25 @@ def _standard(network: StandardMLP, width: int, inputs: int) -> dict[str, _Array
     return found
 
 
+def _imported(network: ImportedNetwork, m: float) -> dict[str, _Array]:
+    for name in network._traced.mixed:
+        raise ValueError(
+            f"`{name}` reads inputs and neurons, which need two rates: split it in two"
+        )
+    found = {}
+    for name, law in network._laws.items():
+        std, is_random = law.std, law.name != "constant"
+        found[name] = {
+            "hidden": _Array(std / math.sqrt(m), 1.0, 1 / m, m),
+            "readout": _Array(std / m, 1.0, 1 / m, 1.0),
+            "input and readout": _Array(std, 1 / m, 1.0, m),
+            "fixed": _Array(std * m ** (-0.5 * is_random), 1.0, 1.0, 1.0),
+        }.get(network._role_of(name), _Array(std, 1.0, 1.0, m))
+    return found
+
+
 def raw_weights(
-    solution: Solution, replica: int = 0, *, trained: bool = True
+    solution: Solution, replica: int = 0, *, trained: bool = True, network: Network | None = None
 ) -> dict[str, np.ndarray]:
     """Return the arrays of one of `FiniteWidth`'s networks, as `raw_parameters` describes them.
 
@@ -155,18 +177,24 @@ def raw_weights(
         solution: solved with `FiniteWidth` and `Record(checkpoint=True)`.
         replica: which of its networks.
         trained: False gives the initial weights.
+        network: after `load`, the module's network, as for `predict`.
 
     Returns:
-        weight_1, bias_1, …, readout and output_bias. Matrices are [fan in, fan out].
+        weight_1, bias_1, …, readout and output_bias. Matrices are [fan in, fan out]. For a module
+        at its own width, its parameters by their own names and shapes.
     """
     checkpoint = checkpoint_of(solution, "`solution`")
+    if checkpoint.network is None:
+        checkpoint = with_own_code(checkpoint, network, checkpoint.solver)
     solver, replica = checkpoint.solver, as_int(replica, "replica", minimum=0)
     if not isinstance(solver, FiniteWidth):
         raise ValueError("Only real networks have raw weights: solve with dmft.FiniteWidth")
     if replica >= solver.replicas:
         raise ValueError(f"`replica` is {replica}, but the solution has {solver.replicas}, from 0")
     network, width = solver._network(checkpoint.network), solver.width
-    if not isinstance(network, StandardMLP):
+    if isinstance(network, ImportedNetwork) and width != network.width:
+        raise ValueError("A module's arrays have its own width: solve with `dmft.FiniteWidth()`")
+    if network._is_centred:
         fully_connected(network, "`raw_weights`")
     task = Task(jnp.ones((1, checkpoint.inputs)), jnp.ones((1, checkpoint.outputs)))
     problem = assemble(network, [task], GradientDescent(learning_rate=0, steps=0))
@@ -181,9 +209,9 @@ def raw_weights(
     found = {}
     for name, estimator in model.estimators.items():
         factor = (widening * estimator.measure) ** 0.5
-        if isinstance(network, StandardMLP):  # which has no multipliers, so its arrays hold them
+        if not network._is_centred:  # which has no multipliers, so its arrays hold them
             factor = (
                 1 / widening if name == "readout" else 1 / getattr(estimator, "fan_widening", 1)
             )
         found[name] = factor * np.asarray(estimator.entries() + richness * learned[name])
-    return found
+    return network._as_parameters(found) if isinstance(network, ImportedNetwork) else found

@@ -11,6 +11,7 @@ from .. import data, methods
 from .._arrays import unknown_name
 from ..networks._convolutional import CNN, ResNet
 from ..networks._mlp import MLP, StandardMLP
+from ..networks._sequences import RNN, Transformer
 from ..problem._training import GradientDescent, GradientFlow
 from ..solvers._causal import Causal
 from ..solvers._finite_width import FiniteWidth
@@ -27,7 +28,9 @@ SEQUENCES: dict[str, Callable[..., Any]] = {
     "similar": data.similar,
     "teacher_student": data.teacher_student,
 }
-ARCHITECTURES: dict[str, Any] = {"mlp": MLP, "cnn": CNN, "resnet": ResNet, "standard": StandardMLP}
+ARCHITECTURES: dict[str, Any] = dict(
+    mlp=MLP, cnn=CNN, resnet=ResNet, standard=StandardMLP, transformer=Transformer, rnn=RNN
+)
 METHODS: dict[str, Any] = {"causal": Causal, "fixed_point": FixedPoint, "exact": Exact}
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     name: getattr(optax, name)
@@ -52,7 +55,8 @@ KEYS = {
     "data": arguments(data.load, data.read, data.read_images, *SEQUENCES.values())
     | {"name", "path", "target", "folder", "sequence", "normalize", "pad"},
     "network": arguments(*ARCHITECTURES.values()) - {"layer"} | {"architecture"},
-    "training": arguments(GradientDescent, GradientFlow) - {"optimizer", "method", "reverse_only"}
+    "training": arguments(GradientDescent, GradientFlow)
+    - {"optimizer", "method", "reverse_only", "scheduler", "scheduler_every"}
     | {"schedule", "protocol", "rounds", "replay_weight", "replay_buffer"},
     "solver": arguments(FiniteWidth, *METHODS.values()) - {"equations"} | {"method", "seed"},
     "record": arguments(Record) - {"checkpoint"},
@@ -70,7 +74,7 @@ COUNTS = {
     for section, keys in {
         "data": "num_tasks per_class test_per_class seed size examples test_examples dimension "
         "hidden classes pad",
-        "network": "depth width kernel_size stride",
+        "network": "depth width kernel_size stride head_size expansion vocabulary",
         "method": "buffer",
         "training": "steps epochs batch_size seed max_steps rounds replay_buffer",
         "solver": "width base_width samples replicas rank blocks window max_iterations seed",

@@ -133,3 +133,16 @@ class Readout(Estimator):
     @property
     def measure(self) -> float:
         return 1 / self.widening
+
+
+class Projection(Readout):
+    """A readout that all positions share, [output, neuron]. It may be a first layer's matrix."""
+
+    def _product(self, x: Field, weights: Array) -> Outputs:
+        return self.scale / self.widening * product("...n,cn->...c", x, weights)
+
+    def transpose(self, learned: Array, x: Field, richness: Scalar, gradient: Outputs) -> Field:
+        return product("...c,cn->...n", self.scale * gradient, self.entries() + richness * learned)
+
+    def increment(self, x: Field, gradient: Outputs) -> Array:
+        return product("...c,...n->cn", self.scale * gradient, x)

@@ -1,11 +1,12 @@
 """Stand-ins for a large Gaussian matrix, whose entries have a variance of 1 / neurons."""
 
 import abc
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._arrays import contract
 from ._estimator import Field
@@ -49,21 +50,35 @@ def _convolve(spectrum: Array, x: Array) -> Array:
     return jax.lax.optimization_barrier(result.ravel()).reshape(result.shape)
 
 
-class Tiled(Matrix):
-    """A rectangular matrix, as a grid [fan in, fan out] of independent square ones."""
+class Rectangular(Matrix):
+    """Rows and columns of a square matrix, chosen at random.
 
-    tiles: Circulant
+    Any part of a Gaussian matrix is Gaussian. A circulant's is like one only if that part is
+    scattered, which also frees it from patterns along the neurons, such as gates or heads.
+
+    Attributes:
+        inward, outward: a permutation of the square's neurons on each side, and its inverse.
+    """
+
+    square: Circulant
+    inward: Int[Array, "2 side"]
+    outward: Int[Array, "2 side"]
+    shape: tuple[int, int] = eqx.field(static=True)
 
     def apply(self, x: Field) -> Field:
-        count, _, side = self.tiles.signs_in.shape
-        return (
-            self.tiles.apply(x.reshape(-1, count, 1, side)).sum(1).reshape(len(x), -1) * count**-0.5
-        )
+        return self._through(self.square.apply, x, self.inward[0], self.outward[1, : self.shape[1]])
 
     def transpose(self, g: Field) -> Field:
-        count, _, side = self.tiles.signs_in.shape
-        parts = self.tiles.transpose(g.reshape(len(g), 1, -1, side))
-        return parts.sum(axis=2).reshape(len(g), -1) * count**-0.5
+        kept = self.inward[1, : self.shape[0]]
+        return self._through(self.square.transpose, g, self.outward[0], kept)
+
+    def _through(
+        self, square: Callable[[Field], Field], x: Field, order: Array, kept: Array
+    ) -> Field:
+        padded = jnp.pad(x, ((0, 0), (0, len(order) - x.shape[1])))
+        result = square(padded.at[:, order].get(mode="promise_in_bounds", unique_indices=True))
+        chosen = result.at[:, kept].get(mode="promise_in_bounds", unique_indices=True)
+        return (len(order) / self.shape[0]) ** 0.5 * chosen
 
 
 class Conditioned(Matrix):

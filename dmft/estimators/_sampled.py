@@ -59,17 +59,18 @@ class Sampled(Estimator):
         convolution = self.site.convolution
         return (x if convolution is None else convolution.patches(x)).reshape(-1, self.fan_in)
 
-    def _shaped(self, rows: Float[Array, "row neuron"]) -> Field:
-        return rows.reshape(-1, *self.site.positions, self.neurons)
+    def _shaped(self, rows: Float[Array, "row neuron"], x: Field) -> Field:
+        positions = x.shape[1:-1] if self.site.convolution is None else self.site.positions
+        return rows.reshape(-1, *positions, self.neurons)
 
     def initial(self, x: Field) -> Field:
         if self.matrix is None:
             return jnp.zeros(())
         gain = self.scale * self.init * self._base_fan_in**0.5
-        return self._shaped(gain * self.matrix.apply(self.rows(x)))
+        return self._shaped(gain * self.matrix.apply(self.rows(x)), x)
 
     def learned(self, learned: Array, x: Field) -> Field:
-        return self._shaped(self.scale * self._base_fan_in * self._apply(learned, self.rows(x)))
+        return self._shaped(self.scale * self._base_fan_in * self._apply(learned, self.rows(x)), x)
 
     def transpose(self, learned: Array, x: Field, richness: Scalar, gradient: Field) -> Field:
         g, apply = gradient.reshape(-1, self.neurons), functools.partial(self._apply, learned)

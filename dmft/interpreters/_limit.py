@@ -45,7 +45,7 @@ class _Limit(Interpreter):
         arrays, value = self.batch.of(site), self._value(x)
         changes = [
             estimator.change(self.parameters[name], value, x.change)
-            if name == site.name and site.kind in ("hidden", "readout")
+            if name == site.name and site.kind in ("hidden", "readout", "projection")
             else estimator.learned(self.parameters[name], value)
             for name, estimator in arrays
         ]

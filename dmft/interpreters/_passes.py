@@ -20,6 +20,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from .._arrays import Arrays, Outputs, Scalar, contract, divide
+from ..estimators._dense import Dense, Projection
 from ..estimators._estimator import Estimator, Field
 from ..networks._activations import Activation
 from ..networks._layout import BLOCKS, Layout, Site
@@ -42,6 +43,7 @@ class BatchNetwork(eqx.Module):
     Attributes:
         counted: the examples that `batch_mean` averages over.
         means: what it is to return instead, in the order of the calls.
+        running: each batch norm's running mean and variance, where the network has such.
         seed: of the noise, in training. It is no key, which JAX cannot carry through a branch's
             derivative.
     """
@@ -53,6 +55,8 @@ class BatchNetwork(eqx.Module):
     counted: Bool[Array, " example"] | None = None
     means: tuple[Array, ...] | None = None
     seed: UInt32[Array, " 2"] | None = None
+    running: Arrays | None = None
+    is_training: bool = eqx.field(static=True, default=False)
 
     @abc.abstractmethod
     def prepared(self) -> "BatchNetwork":
@@ -64,7 +68,15 @@ class BatchNetwork(eqx.Module):
     def of(self, site: Site) -> list[tuple[str, Estimator]]:
         """Return a site's arrays. Its bias may be held with its matrix, and that in two parts."""
         names = *site.names, site.name + BLOCKS
-        return [(name, self.estimators[name]) for name in names if name in self.estimators]
+        found = {name: self.estimators[name] for name in names if name in self.estimators}
+        if site.kind == "projection" and isinstance(tied := found[site.name], Dense):
+            found[site.name] = Projection(tied.scale, tied.init, tied.values, tied.widening)
+        return [*found.items()]
+
+    @property
+    def widening(self) -> float:
+        """The width over the base width."""
+        return 1 / self.estimators[self.layout.sites[self.layout.last].name].measure
 
     def with_estimators(self, estimators: dict[str, Estimator]) -> Self:
         return dataclasses.replace(self, estimators=self.estimators | estimators)
@@ -85,27 +97,29 @@ class ForwardPass(eqx.Module):
     fields: tuple[Field, ...]
     layers: tuple[Activations, ...]
     means: tuple[Array, ...]
+    running: Arrays  # after this batch
 
     @property
     def features(self) -> Float[Array, "example feature"]:
         """What the readout sees."""
-        return self.inputs[-1].reshape(len(self.inputs[-1]), -1)
+        return self.inputs[self.batch.layout.last].reshape(len(self.outputs), -1)
 
     def backward(self, signal: Outputs, at_features: Array | None = None) -> list[Field]:
         """Return g·Δ at every site, where g = γ m ∂f/∂(x θ). At the readout that is Δ itself.
 
         `at_features` is the slope of a term that reads the last features directly.
         """
-        batch, x, name = self.batch, self.inputs[-1], self.batch.layout.sites[-1].name
-        readout, richness = batch.estimators[name], batch.network.richness
-        top = readout.transpose(self.parameters[name], x, richness, signal)
+        batch, last = self.batch, self.batch.layout.last
+
+        def ends(fields: tuple[Field, ...]) -> tuple[Outputs, Array | None]:
+            ops = _Backward(self, fields)
+            outputs = batch.network.forward(ops, batch.x).reshape(signal.shape)
+            return outputs, None if at_features is None else ops.inputs[last]
+
         if at_features is not None:
-            top += richness / readout.measure * at_features.reshape(x.shape)
-
-        def last_features(fields: tuple[Field, ...]) -> Field:
-            return batch.network.forward(_Backward(self, fields), batch.x)
-
-        return [*jax.vjp(last_features, self.fields[:-1])[1](top)[0], signal]
+            gain = batch.network.richness * batch.widening
+            at_features = gain * at_features.reshape(self.inputs[last].shape)
+        return [*jax.vjp(ends, self.fields)[1]((signal, at_features))[0]]
 
     def gradients(self) -> list[Float[Array, "output example *position neuron"]]:
         """Return g for each output, at every site but the readout."""
@@ -114,14 +128,21 @@ class ForwardPass(eqx.Module):
         def of(output: Int[Array, ""]) -> list[Field]:
             own = {name: one.for_output(output) for name, one in self.batch.estimators.items()}
             neurons = dataclasses.replace(self, batch=self.batch.with_estimators(own))
-            return neurons.backward(jax.nn.one_hot(output, count)[None])[:-1]
+            return neurons.backward(jax.nn.one_hot(output, count) + jnp.zeros_like(self.outputs))[
+                :-1
+            ]
 
         return jax.vmap(of)(jnp.arange(count))
 
     def velocity(self, gradients: Sequence[Field]) -> Arrays:
         """Return dû/dt = Σ xᵀ g Δ for every array, given g Δ at every site."""
-        found: Arrays = {}
+        uses: dict[Site, list[tuple[Field, Field]]] = {}
         for site, x, g in zip(self.batch.layout.sites, self.inputs, gradients, strict=True):
+            uses.setdefault(site._replace(layer=0, is_fed=False), []).append((x, g))
+        found: Arrays = {}
+        for site, pairs in uses.items():
+            # A recurrent matrix's uses make one large product, and not a sum of many small ones.
+            x, g = pairs[0] if len(pairs) == 1 else map(jnp.concatenate, zip(*pairs, strict=True))
             for name, estimator in self.batch.of(site):
                 increment = estimator.increment(x, g)
                 found[name] = found[name] + increment if name in found else increment
@@ -140,6 +161,7 @@ class Interpreter(Operations):
         self.fields: list[Field] = []
         self.layers: list[Activations] = []
         self.means: list[Array] = []
+        self.running = dict(batch.running or {})
         self.draws = 0
 
     @abc.abstractmethod
@@ -157,7 +179,7 @@ class Interpreter(Operations):
 
     def _spread(self, site: Site, field: Array) -> Field:
         """Give a learned vector to each example, so that each has a gradient of its own."""
-        if site.kind != "vector":
+        if site.kind not in ("vector", "fixed"):
             return field
         return jnp.broadcast_to(field, (len(self.batch.x), *site.positions, field.shape[-1]))
 
@@ -176,6 +198,24 @@ class Interpreter(Operations):
         self.means.append(self._value(result))
         return result
 
+    def batch_statistics(
+        self, name: str, x: Field, momentum: float, is_unbiased: bool
+    ) -> Float[Array, "2 neuron"]:
+        """Return the batch's mean and variance in training, and else their running averages."""
+        if not self.batch.is_training:
+            return self.running[name]
+        assert self.batch.counted is not None
+        mean = self.batch_mean(x)
+        variance = self.batch_mean((x - mean) ** 2)
+        count = self.batch.counted.sum() * math.prod(x.shape[1:-1])
+        kept = variance * (divide(count, count - 1) if is_unbiased else 1)
+        self.running[name] += momentum * (jnp.stack([mean, kept]) - self.running[name])
+        return jnp.stack([mean, variance])
+
+    def to_neurons(self, x: Array) -> Array:
+        """Return what has no neurons, such as a learned scalar, for hidden vectors to meet."""
+        return x
+
     def noise(self, function: Callable[[Array, Array], Array], x: Vector) -> Vector:
         if self.batch.seed is None:
             return x
@@ -187,11 +227,12 @@ class Interpreter(Operations):
 
     def passed(self, outputs: Outputs) -> ForwardPass:
         kept = tuple(self.inputs), tuple(self.fields), tuple(self.layers), tuple(self.means)
-        return ForwardPass(self.batch, self.parameters, outputs, *kept)
+        outputs = outputs.reshape(len(outputs), -1)
+        return ForwardPass(self.batch, self.parameters, outputs, *kept, self.running)
 
 
 class _Backward(Interpreter):
-    """Runs `forward` up to the readout, as a function of the products' results.
+    """Runs `forward` as a function of the products' results.
 
     Nothing heavy is computed again: XLA merges what is with the forward pass.
     """
@@ -201,16 +242,18 @@ class _Backward(Interpreter):
         self.neurons, self.given = neurons, given
 
     def _at(self, site: Site, x: Vector) -> Vector:
-        if site.kind == "readout":
-            return x
         field = self.given[len(self.fields)]
-        if site.kind != "hidden":
+        if site.kind in ("input", "vector", "fixed") and not site.is_fed:
             return field
         parts = [
             (one, self.parameters[name]) for name, one in self.batch.of(site) if name != site.bias
         ]
         known = parts, self.neurons.inputs[len(self.fields)], self.richness
         return _with_transpose(field, x, Partial(_transposed, *known))
+
+    def to_neurons(self, x: Array) -> Array:
+        """The gradients at hidden vectors are m times the true ones, and others are not."""
+        return _with_scaled_gradient(x, 1 / self.batch.widening)
 
     def _activate(
         self, activation: Activation, h: Vector, pool: Callable[[Array], Array] | None
@@ -238,3 +281,11 @@ def _with_transpose(result: Field, x: Field, transpose: Callable[[Field], Field]
 _with_transpose.defvjp(
     lambda result, x, transpose: (result, transpose), lambda transpose, g: (g, transpose(g), None)
 )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _with_scaled_gradient(x: Array, factor: float) -> Array:
+    return x
+
+
+_with_scaled_gradient.defvjp(lambda x, _: (x, None), lambda factor, _, g: (factor * g,))

@@ -50,7 +50,7 @@ class Real(BatchNetwork):
     is_rich: bool = eqx.field(static=True, default=False)  # whether γ is known not to be tiny
 
     def prepared(self) -> "Real":
-        if not self.is_centred or self.untrained is not None:
+        if not self.is_centred or (self.untrained is not None and self.seed is None):
             return self
         return dataclasses.replace(self, untrained=plain_pass(self, {}).outputs)
 

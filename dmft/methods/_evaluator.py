@@ -25,8 +25,8 @@ _BLOCK = 512
 class Evaluator(eqx.Module):
     """The network as it stands, on a batch. A method's hooks find it as `info.network`.
 
-    In `end_phase` the batch is the whole phase, and `fold` goes through it in blocks. Parameters
-    and gradients are in unit coordinates.
+    In `end_phase` the batch is the whole phase, `fold` goes through it in blocks, and dropout is
+    off. Parameters and gradients are in unit coordinates.
 
     Attributes:
         batch: the examples, with their weights.
@@ -73,7 +73,9 @@ class Evaluator(eqx.Module):
         ĝ is the gradient of a function of that example's outputs, whose derivative is in `slopes`.
         """
         neurons = self._forward()
-        summed = _outer_products if neurons.batch.layout.is_flat else _one_by_one
+        is_coupled = neurons.batch.layout.running and neurons.batch.is_training
+        is_simple = neurons.batch.layout.has_outer_products and not is_coupled
+        summed = _outer_products if is_simple else _one_by_one
         return summed(neurons, self.batch._at_heads(slopes), weights, power)
 
     def fold(self, function: Callable[[Carry, "Evaluator"], Carry], initial: Carry) -> Carry:

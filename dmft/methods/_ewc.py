@@ -74,11 +74,16 @@ class EWC(ImportancePenalty):
             return network.per_example(slopes[None], batch.weights[None], 2)
         if batch.loss.name == "squared":
             return network.per_example(each, batch.weights * batch.heads.T, 2)
-        chances = batch.heads * jnp.exp(log_softmax(outputs, batch.heads))
+        # Labels at different positions are independent, so their informations add.
+        split, shares = batch.loss.split, batch.loss.shares(batch.targets)[..., None]
+        chances = split(batch.heads) * jnp.exp(log_softmax(split(outputs), split(batch.heads)))
         if self.fisher == "exact":
-            return network.per_example(chances - each, batch.weights * chances.T, 2)
-        likeliest = jax.nn.one_hot(jnp.argmax(chances, axis=1), len(each))
-        return network.per_example((chances - likeliest)[None], batch.weights[None], 2)
+            slopes = chances * split(each).any(axis=-1, keepdims=True) - split(each)
+            weights = batch.weights * (shares * chances).reshape(outputs.shape).T
+            return network.per_example(slopes.reshape(each.shape), weights, 2)
+        likeliest = jax.nn.one_hot(jnp.argmax(chances, axis=-1), chances.shape[-1])
+        slopes = (shares * (chances - likeliest)).reshape(1, *outputs.shape)
+        return network.per_example(slopes, batch.weights[None], 2)
 
     def _check(self, problem: Problem) -> None:
         super()._check(problem)

@@ -68,12 +68,13 @@ class LwF(Method):
     def loss(self, state: Teacher, batch: Batch, outputs: Outputs, info: StepInfo) -> Scalar:
         old = info.network.outputs(state.parameters)
         if batch.loss.name == "cross_entropy":
-            among = state.softmaxes[:, None]
+            among = batch.loss.split(state.softmaxes[:, None])
             old, new = (
                 log_softmax(jnp.broadcast_to(f / self.temperature, (len(among), *f.shape)), among)
-                for f in (old, outputs)
+                for f in map(batch.loss.split, (old, outputs))
             )
-            losses = -jnp.sum(jnp.exp(old) * new, axis=(0, 2))
+            each = -jnp.sum(jnp.exp(old) * new, axis=(0, 3))
+            losses = jnp.sum(batch.loss.shares(batch.targets) * each, axis=1)
         else:
             losses = batch.loss(outputs, old, state.seen)
         return now(self.strength, info) * jnp.sum(batch.mean_weights * losses)
@@ -86,6 +87,7 @@ class LwF(Method):
         one_hot = (given.sum(axis=1) == 1) & jnp.any(given & (batch.targets == 1), axis=1)
         is_label = one_hot | (batch.loss.name == "cross_entropy")
         shown = jnp.where(is_label[:, None], given, heads).any(axis=0)
+        shown = jnp.tile(batch.loss.split(shown).any(axis=0), batch.loss.positions)
         taught = jnp.all(state.heads[:, None] == heads, axis=-1).any(axis=1)
         return Teacher(parameters, state.seen | shown, state.heads, state.trained | taught)
 

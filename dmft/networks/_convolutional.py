@@ -5,15 +5,14 @@ import functools
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_int, flag, unknown_name
 from ._activations import Elementwise
-from ._convolutions import POOLINGS, VARIANCE_FLOOR, Convolution, Images, image_shape
+from ._blocks import normalized
+from ._convolutions import POOLINGS, Convolution, Images, image_shape
 from ._network import ScaledNetwork
-from ._operations import Operations, Vector, Weights
+from ._operations import Operations, Vector
 
 
 class ConvNet(ScaledNetwork):
@@ -62,11 +61,7 @@ class ConvNet(ScaledNetwork):
                 return ops.batch_mean(x)
             return ops.linear(lambda x: x.mean(axis=(1, 2, 3), keepdims=True), x)
 
-        centred = ops.linear(jnp.subtract, h, mean(h))
-        variance = mean(ops.pointwise(jnp.square, centred))
-        gain = ops.vector(Weights(f"gain_{number}", init=1.0, law="constant"), h)
-        shift = ops.vector(Weights(f"shift_{number}", init=0.0, law="constant"), h)
-        return ops.pointwise(_standardized, centred, variance, gain, shift)
+        return normalized(ops, str(number), h, mean)
 
     def _with_skip(self, stride: int, x: Images, branch: Images) -> Images:
         scale = self.depth**-0.5 if getattr(self, "scale_branches", False) else 1.0
@@ -187,10 +182,6 @@ class ResNet(ConvNet):
     def _convolutions(self) -> list[Convolution]:
         stage = [Convolution(3, 2)] + [Convolution(3, 1)] * (self.depth // 3 - 1)
         return [Convolution(7, 2, self.pooling), *stage * 3]
-
-
-def _standardized(centred: Images, variance: Array, gain: Array, shift: Array) -> Images:
-    return centred * (gain * jax.lax.rsqrt(variance + VARIANCE_FLOOR)) + shift
 
 
 def _over_positions(x: Images) -> Float[Array, "example channel"]:

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -40,10 +41,38 @@ class Network(eqx.Module):
 
     # Whether a real network subtracts its untrained outputs. In the limit those are 0.
     _is_centred: ClassVar[bool] = True
+    _is_centred_in_limit: ClassVar[bool] = True
+    _is_code: ClassVar[bool] = False  # whether a file cannot describe it, although it is dmft's own
 
     @abc.abstractmethod
     def forward(self, ops: Operations, x: Float[Array, "example ..."]) -> Any:
         """Return what `ops.readout` gives, for a batch of examples in their own shape."""
+
+    @property
+    def width_multiple(self) -> int:
+        """Override this where neurons act in groups, such as attention heads, with their size."""
+        return 1
+
+    def _check_examples(self, x: Float[Array, "example ..."]) -> None:
+        """Refuse a task's inputs."""
+
+    def _as_trained(self, fields: Mapping[str, Any]) -> "Network":
+        """Return the network with which to go on from one that had these fields."""
+        return self
+
+    @property
+    def _survey(self) -> Any:
+        """The layout and the weights, where they are known without running `forward`."""
+        return None
+
+    @property
+    def _heads(self) -> tuple[range, ...]:
+        """Each head's outputs, where the network fixes them. Otherwise the tasks do."""
+        return ()
+
+    @property
+    def _takes_tokens(self) -> bool:
+        return False
 
     def _example_shape(self, given: tuple[int, ...], channels_first: bool) -> tuple[int, ...]:
         """Return the shape in which `forward` gets an example."""
@@ -66,7 +95,7 @@ class Network(eqx.Module):
     @property
     def _is_users(self) -> bool:
         """Whether a user has written any of `forward`."""
-        return not type(self).forward.__module__.startswith("dmft.")
+        return self._is_code or not type(self).forward.__module__.startswith("dmft.")
 
 
 class Stack(Network):

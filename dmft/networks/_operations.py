@@ -16,13 +16,22 @@ Vector: TypeAlias = Any
 
 TRUNCATED_STD = 0.8796256610342398  # of a standard normal that is cut off at ±2
 
-# From standard normals to each law at unit variance. They map quantiles to quantiles, so that
-# quasi-random draws stay evenly spread.
+
+def _orthogonal(draws: Float[Array, "row column"]) -> Float[Array, "row column"]:
+    if draws.shape[0] < draws.shape[1]:
+        return _orthogonal(draws.T).T
+    q, r = jnp.linalg.qr(draws)
+    return q * jnp.sign(jnp.diag(r)) * len(draws) ** 0.5  # the signs make it uniform
+
+
+# From standard normals to each law at unit variance. Those of single entries map quantiles to
+# quantiles, so that quasi-random draws stay evenly spread.
 LAWS: dict[str, Callable[[Array], Array]] = dict(
     normal=lambda draws: draws,
     uniform=lambda draws: 3**0.5 * erf(draws * 0.5**0.5),
     truncated=lambda draws: 2**0.5 * erfinv(erf(2**0.5) * erf(draws * 0.5**0.5)) / TRUNCATED_STD,
     constant=jnp.ones_like,
+    orthogonal=_orthogonal,
 )
 
 
@@ -33,13 +42,14 @@ class Weights(NamedTuple):
         name: its key among the parameters. To use a name twice is to share the array.
         scale: multiplies it, and so also sets how fast it learns.
         init: the standard deviation of its initial entries, or their value if they are constant.
-        law: "normal", "uniform", "truncated" (a normal within ±2) or "constant".
+        law: "normal", "uniform", "truncated" (a normal within ±2), "orthogonal" or "constant". For
+            any array but a hidden matrix, it may be a function of standard normals.
     """
 
     name: str
     scale: ArrayLike = 1.0
     init: ArrayLike = 1.0
-    law: str = "normal"
+    law: str | Callable[[Array], Array] = "normal"
 
 
 class Product(NamedTuple):
@@ -48,7 +58,7 @@ class Product(NamedTuple):
     kind: str
     weights: Weights | str
     bias: Weights | str | None = None
-    size: int = 1
+    size: int | None = 1
     convolution: Convolution | None = None
 
 
@@ -89,6 +99,21 @@ class Operations(abc.ABC):
     ) -> Any:
         """Return the outputs, for `forward` to return. Each position has weights of its own."""
         return self._product(Product("readout", weights, bias), x)
+
+    def project(
+        self,
+        weights: Weights | str,
+        x: Vector,
+        *,
+        bias: Weights | str | None = None,
+        size: int | None = None,
+    ) -> Vector:
+        """Return `size` outputs at each position, through weights that the positions share.
+
+        `forward` may return this, or any `pointwise` function of several. By default it gives all
+        the outputs. With the `Weights` of an `input`, it is that matrix transposed.
+        """
+        return self._product(Product("projection", weights, bias, size), x)
 
     def vector(self, weights: Weights | str, like: Vector) -> Vector:
         """Return a learned number for each neuron of `like`, such as a normalisation's gain."""

@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from .._arrays import divide, in_working_precision, rounded_up
 from ..networks._convolutional import ConvNet
-from ..networks._layout import Layout, Survey, shapes_of
+from ..networks._layout import Layout, shapes_of
 from ..networks._network import Network
+from ..networks._survey import survey
 from ._draws import Streams, Subset, Subsets, minibatches, streams
 from ._kept import Pool, buffer, buffer_size, pools
-from ._problem import SPLITS, Problem, columns_needed, phases_of
+from ._problem import SPLITS, Problem, columns_needed, count_outputs, phases_of
 from ._protocol import Hyperparameters, Rates
 from ._schedules import per_phase
 from ._tasks import Task
@@ -182,7 +183,7 @@ def _streams(phases: Sequence[Phase], steps: Sequence[int], start: PyTree) -> St
 def _layout(
     network: Network, shape: tuple[int, ...], outputs: int, given: Hyperparameters
 ) -> Layout:
-    layout, rates = Survey(network, shape, outputs).layout, given.layer_rates
+    layout, rates = survey(network, shape, outputs)[0], given.layer_rates
     if rates is not None and rates.shape[-1] != len(layout.layers) + 1:
         raise ValueError(
             f"`layer_rates` needs {len(layout.layers) + 1} factors, one for each hidden layer and "
@@ -195,9 +196,9 @@ def _reads_weights(optimizer: PyTree, layout: Layout) -> bool:
     if not hasattr(optimizer, "_reads_weights"):
         return False
     shapes = shapes_of(layout, layout.base_width)
-    return optimizer._reads_weights(
-        {n: jax.ShapeDtypeStruct(x, jnp.result_type(float)) for n, x in shapes.items()}
-    )
+    arrays = {n: jax.ShapeDtypeStruct(x, jnp.result_type(float)) for n, x in shapes.items()}
+    optimizer._check_arrays(arrays)
+    return optimizer._reads_weights(arrays)
 
 
 def _is_valid(problem: Problem) -> Bool[Array, ""]:
@@ -217,7 +218,7 @@ def assemble(
     network: Network, tasks: Sequence[Task], training: Training, start: PyTree = None
 ) -> Problem:
     network, tasks, training = in_working_precision((network, tasks, training))
-    outputs = max(map(columns_needed, tasks))
+    outputs = count_outputs(network, tasks)
     splits = [list(tasks)] + [[getattr(task, split) for task in tasks] for split in SPLITS[1:]]
     parts = [(t, p) for split in splits for t, p in zip(tasks, split, strict=True) if p is not None]
     sizes = tuple(tuple(0 if part is None else len(part.x) for part in split) for split in splits)

@@ -10,13 +10,13 @@ import numpy as np
 from .._arrays import check_finite, concrete_or_none
 from .._limits import LIMITS, MOST_BATCHED_EXAMPLES, refuse_above
 from ..networks._convolutional import ConvNet
-from ..networks._layout import CheckedSurvey
-from ..networks._mlp import StandardMLP
 from ..networks._network import Network, Stack
+from ..networks._survey import CheckedSurvey
 from ._axes import check_same_layout, folded
-from ._problem import SPLITS, columns_needed, phases_of
+from ._problem import SPLITS, columns_needed, count_outputs, phases_of
 from ._schedules import per_phase
-from ._tasks import Task
+from ._tasks import Task, replaced
+from ._torch_optimizers import ScriptOptimizer
 from ._training import GradientDescent, GradientFlow, Phase, Training
 
 
@@ -26,26 +26,70 @@ def check(
     """Raise on whatever is wrong, and return the tasks as a tuple and the training in steps."""
     if not isinstance(network, Network):
         raise TypeError(
-            "`network` must be a dmft.MLP, StandardMLP, CNN, ResNet or other dmft.Network, not "
-            + type(network).__name__
+            f"`network` must be a dmft.MLP or other dmft.Network, not {type(network).__name__}. "
+            "A module becomes one through `dmft.from_torch`, `from_flax` or `from_equinox`."
         )
     if not isinstance(training, Training):
         raise TypeError(
             f"`training` must be a GradientDescent or a GradientFlow, not {type(training).__name__}"
         )
-    tasks = as_tasks(tasks)
+    tasks = _with_heads(network, as_tasks(tasks))
+    for part in filter(None, (p for task in tasks for p in (task, task.test, task.validation))):
+        network._check_examples(part.x)
+    training = _for_tasks(training, network, tasks)
     if isinstance(network, ConvNet):
         _check_images(tasks)
-    if not isinstance(network, Stack):
+    if network._survey is not None:
+        check_same_layout(network._example_shape((), False), tasks[0].x.shape[1:], "Task 0")
+    elif not isinstance(network, Stack):
+        shape = network._example_shape(tasks[0].x.shape[1:], tasks[0]._channels_first)
         with jax.ensure_compile_time_eval():
-            CheckedSurvey(network, tasks[0].x.shape[1:], 1)
+            CheckedSurvey(network, shape, count_outputs(network, tasks))
     _check_phases(training, tasks)
-    if training.loss.name == "cross_entropy":
+    if training.loss.name == "cross_entropy" and tasks[0].positions == 1:
         _check_probabilities(tasks)
     _check_head_richness(network, tasks)
     if isinstance(training, GradientDescent):
         return tasks, _checked_descent(training, tasks)
     return tasks, training
+
+
+def _with_heads(network: Network, tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+    """Where a module has as many heads as there are tasks, each task gets its own."""
+    heads, outputs = network._heads, count_outputs(network, tasks)
+    if len(heads) == len(tasks) > 1 and all(
+        task.outputs is None and task.y.shape[1] == len(head)
+        for task, head in zip(tasks, heads, strict=True)
+    ):
+        return tuple(replaced(task, outputs=head) for task, head in zip(tasks, heads, strict=True))
+    for number, task in enumerate(tasks):
+        needed = columns_needed(task)
+        if needed > outputs or (task.outputs is None and needed < outputs):
+            advice = "`outputs=network.heads[n]`" if len(heads) > 1 else "as many `classes`"
+            raise ValueError(
+                f"The module has {outputs} outputs, and task {number} has {needed}: give the task "
+                f"{advice}, or targets for every output"
+            )
+    return tasks
+
+
+def _for_tasks(training: Training, network: Network, tasks: tuple[Task, ...]) -> Training:
+    """Return the training with what the tasks settle: their positions, and a loader's batches."""
+    if len({task.positions for task in tasks}) > 1:
+        raise ValueError("Either all tasks have a label at each position, or none has")
+    if training.loss.form == "NLLLoss" and not getattr(network, "_is_normalized", False):
+        raise ValueError(
+            "NLLLoss needs a module that ends in `log_softmax`: use CrossEntropyLoss for this one"
+        )
+    if tasks[0].positions != training.loss.positions:
+        loss = dataclasses.replace(training.loss, positions=tasks[0].positions)
+        training = dataclasses.replace(training, loss=loss)
+    sizes = {task._batch_size for task in tasks} - {None}
+    if not sizes or not isinstance(training, GradientDescent) or training.batch_size:
+        return training
+    if len(sizes) > 1:
+        raise ValueError("The tasks' loaders differ in their batch sizes: pass one `batch_size`")
+    return dataclasses.replace(training, batch_size=sizes.pop())
 
 
 def _checked_descent(training: GradientDescent, tasks: tuple[Task, ...]) -> GradientDescent:
@@ -74,6 +118,10 @@ def in_steps(training: GradientDescent, tasks: tuple[Task, ...]) -> GradientDesc
     if size is not None and size < max(map(max, counts)):
         slots = max(sum(min(size, count) for count in group) for group in counts)
         refuse_above(sum(steps) * slots, MOST_BATCHED_EXAMPLES, "examples in minibatches", fewer)
+    if isinstance(training.optimizer, ScriptOptimizer):
+        counted = training.epochs and per_phase(training.epochs, len(phases), "epochs")
+        optimizer = training.optimizer.scheduled(steps, counted or None)
+        training = dataclasses.replace(training, optimizer=optimizer)
     if training.epochs is None:
         return training
     return dataclasses.replace(training, steps=steps, epochs=None)
@@ -105,8 +153,10 @@ def _check_head_richness(network: Network, tasks: tuple[Task, ...]) -> None:
     for number, task in enumerate(tasks):
         if task.richness is None:
             continue
-        if isinstance(network, StandardMLP):
-            raise ValueError(f"Task {number} has a `richness`, and a StandardMLP has none to vary")
+        if not network._is_centred:
+            raise ValueError(
+                f"Task {number} has a `richness`, and a StandardMLP or a module has none to vary"
+            )
         others = [other for index, other in enumerate(tasks) if index != number]
         own = set(task.outputs or ())
         if any(not own or not other.outputs or own & set(other.outputs) for other in others):

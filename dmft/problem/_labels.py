@@ -14,6 +14,7 @@ from .._arrays import as_int, check_unmasked, concrete_or_none
 
 Classes = tuple[Hashable, ...]
 
+IGNORED = -100  # at a position of a sequence, as in PyTorch
 _LARGEST_INDEX = 1000  # a larger label among few others is a code, such as a year
 
 
@@ -61,6 +62,26 @@ def number_labels(
                 f"`labels` has {value!r} at example {row}, which is outside `classes` {shown}"
             )
     return jnp.asarray(np.array([position[value] for value in values], np.int32)), names
+
+
+def is_per_position(labels: Any, x: Array, classes: object) -> bool:
+    """Whether there is a label for each position of `x`. One-hot rows are a slip for targets."""
+    if np.ndim(labels) != 2 or x.ndim < 2 or not 1 < np.shape(labels)[1] == x.shape[1]:
+        return False
+    seen = np.asarray(labels)
+    is_one_hot = np.isin(seen, (0, 1)).all() and ((seen == 1).sum(axis=1) == 1).all()
+    return classes is not None or not is_one_hot
+
+
+def number_positions(
+    labels: Any, classes: int | Sequence[Hashable] | None
+) -> tuple[Int[Array, "example position"], Classes]:
+    seen = np.asarray(labels)
+    counted, places = seen != IGNORED, np.full(seen.shape, IGNORED, np.int32)
+    if not counted.any(axis=1).all():
+        raise ValueError(f"Example {counted.any(axis=1).argmin()} has no label but {IGNORED}")
+    places[counted], names = number_labels(seen[counted], classes)
+    return jnp.asarray(places), names
 
 
 def _is_missing(value: object) -> bool:

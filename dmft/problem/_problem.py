@@ -1,6 +1,7 @@
 """A network, its tasks and their training, laid out as the solvers read them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -68,7 +69,8 @@ class Problem(eqx.Module):
     @property
     def is_random(self) -> bool:
         """Whether replicas differ even at infinite width, through these draws or earlier ones."""
-        return self.draws or bool(self.start and self.start.is_random)
+        is_own = self.draws or self.layout.has_shared_noise
+        return is_own or bool(self.start and self.start.is_random)
 
     def for_replica(self, key: PRNGKeyArray) -> "Problem":
         """Return the problem with this replica's draws, which are the same in every solver."""
@@ -193,6 +195,10 @@ class _Scoring(NamedTuple):
 
 def phases_of(training: Training, tasks: int) -> tuple[Phase, ...]:
     return training.phases or tuple(Phase((task,), (jnp.ones(()),)) for task in range(tasks))
+
+
+def count_outputs(network: Network, tasks: Sequence[Task]) -> int:
+    return network._heads[-1].stop if network._heads else max(map(columns_needed, tasks))
 
 
 def columns_needed(task: Task) -> int:

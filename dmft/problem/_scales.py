@@ -14,7 +14,7 @@ def note_on_scale(network: Network, tasks: tuple[Task, ...]) -> str | None:
     seen = [concrete_or_none(task.x) for task in tasks]
     scale = concrete_or_none(getattr(network, "weight_scale", 1.0))
     is_normalized = isinstance(network, ConvNet) and (network.batch_norm or network.layer_norm)
-    if is_normalized or scale is None or any(x is None for x in seen):
+    if is_normalized or network._takes_tokens or scale is None or any(x is None for x in seen):
         return None
     rows = np.concatenate([x.reshape(len(x), -1)[:1024] for x in seen if x is not None])
     rows = rows.astype(float)
@@ -26,7 +26,7 @@ def note_on_scale(network: Network, tasks: tuple[Task, ...]) -> str | None:
 
 def note_on_new_inputs(network: Network, task: Task, trained: float | None) -> str | None:
     """`trained` is the mean square of the inputs that the network learned from, if it is known."""
-    x = concrete_or_none(task.x)
+    x = None if network._takes_tokens else concrete_or_none(task.x)
     if x is not None and trained and not 0.05 < (square := np.mean(x**2.0)) / trained < 20:
         return (
             f"These inputs have a mean square of {square:.3g}, and those in training had "

@@ -11,18 +11,20 @@ from jaxtyping import Array, Float, Int
 
 from .._arrays import Numbers, Scalar, as_int, concrete_or_none, real, scalar
 from ._axes import Names, by_name, channels_first, check_same_layout, column_names
-from ._labels import number_labels
+from ._labels import IGNORED, is_per_position, number_labels, number_positions
 from ._rounding import check_rounding
+from ._torch_data import is_torch_data, read_torch_data
 
 
 class Task(eqx.Module):
     """Examples with targets, `Task(x, y)`, or with labels, `Task(x, labels=, classes=)`.
 
     Args:
-        x: inputs [example, ...]; networks flatten each example. The columns of DataFrames are
-            matched by name.
-        y: targets [example] or [example, output], whatever their dtype.
-        labels: a class for each example; they become one-hot targets.
+        x: inputs [example, ...], which may be tokens. The columns of DataFrames are matched by
+            name. A PyTorch `Dataset` or `DataLoader` brings its own targets or labels.
+        y: targets [example], [example, output] or [example, position, output], of any dtype.
+        labels: a class for each example, or for each position of it; they become one-hot targets.
+            A position labelled −100 is left out, and all the others count alike in training.
         classes: how many classes there are, or their names in the order of the outputs.
             By default 0 to the largest label. Words, ±1 and the like, and sparse codes above 1,000
             give their distinct values instead, sorted.
@@ -31,15 +33,15 @@ class Task(eqx.Module):
             Targets have a column either for each of these or for each output of the network.
         richness: its head's own γ, which divides the head's outputs. Phases whose main task this
             is then train at η γ² N with it. By default the network's.
-        test, validation: held-out examples, as a Task or as a pair like this task's own:
-            (x, y) or (x, labels).
+        test, validation: held-out examples, as a Task, as PyTorch's data, or as a pair like this
+            task's own: (x, y) or (x, labels).
         name: for tables and plots.
         channel_axis: for images with colour channels, 1 or -1. By default the shape decides.
     """
 
     x: Float[Array, "example ..."]
     y: Float[Array, "example output"]
-    labels: Int[Array, " example"] | None
+    labels: Int[Array, " example *position"] | None
     weights: Float[Array, " example"] | None
     richness: Scalar | None
     test: "Task | None"
@@ -49,6 +51,7 @@ class Task(eqx.Module):
     name: str | None = eqx.field(static=True)
     channel_axis: int | None = eqx.field(static=True)
     _columns: tuple[Names | None, Names | None] = eqx.field(static=True)  # of x and y
+    _batch_size: int | None = eqx.field(static=True)  # its DataLoader's
 
     def __init__(
         self,
@@ -65,7 +68,13 @@ class Task(eqx.Module):
         name: str | None = None,
         channel_axis: int | None = None,
         _columns: tuple[Names | None, Names | None] | None = None,
+        _batch_size: int | None = None,
     ):
+        if is_torch_data(x):
+            if y is not None or labels is not None:
+                raise ValueError("A Dataset has its own targets: leave out `y` and `labels`")
+            x, y, labels, _batch_size = read_torch_data(x)
+        self._batch_size = _batch_size
         if channel_axis not in (None, 1, -1):
             raise ValueError(f"`channel_axis` must be 1 or -1, not {channel_axis!r}")
         self.channel_axis = channel_axis
@@ -80,10 +89,18 @@ class Task(eqx.Module):
             if classes is not None:
                 raise ValueError("`classes` goes with `labels=`; `y` is always taken as targets")
             targets = real(y, "y")
-            if targets.ndim not in (1, 2) or targets.size == 0:
+            is_sequence = targets.ndim == 3 and targets.shape[1:2] == self.x.shape[1:2]
+            if not (targets.ndim in (1, 2) or is_sequence) or targets.size == 0:
                 raise ValueError(f"`y` must be [example] or [example, output], not {targets.shape}")
             self.y = targets.reshape(len(targets), -1)
             self.labels = self.classes = None
+        elif is_per_position(labels, self.x, classes):
+            if outputs is not None:
+                raise ValueError("With a label at each position, a task can have no `outputs`")
+            self.labels, self.classes = number_positions(labels, classes)
+            self.y = _one_hot(self.labels.ravel(), len(self.classes)).reshape(len(self.labels), -1)
+            counts = np.sum(np.asarray(self.labels) != IGNORED, axis=1)
+            weights = counts if weights is None and np.ptp(counts) else weights
         else:
             self.labels, self.classes = number_labels(labels, classes)
             # A traced label cannot be checked here; NaN makes the solve report it.
@@ -101,18 +118,26 @@ class Task(eqx.Module):
         self.validation = self._held_out(validation, "validation")
 
     @property
+    def positions(self) -> int:
+        """How many labels an example has."""
+        return 1 if self.labels is None or self.labels.ndim == 1 else self.labels.shape[1]
+
+    @property
     def _channels_first(self) -> bool:
         return channels_first(self.x.shape[1:], self.channel_axis)
 
     def _held_out(self, examples: "Task | tuple[Any, Any] | None", name: str) -> "Task | None":
         if examples is None:
             return None
+        if is_torch_data(examples):
+            x, y, labels, _ = read_torch_data(examples)
+            examples = x, y if labels is None else labels
         if not isinstance(examples, Task):
             if not isinstance(examples, tuple | list) or len(examples) != 2:
                 raise ValueError(f"`{name}` must be a Task or a pair (x, y)")
             x, y = examples
             try:
-                by_label = self.classes is not None and np.ndim(y) == 1
+                by_label = self.labels is not None and np.ndim(y) == self.labels.ndim
                 examples = Task(x, labels=y, classes=self.classes) if by_label else Task(x, y)
             except ValueError as error:
                 raise ValueError(f"In `{name}`: {error}") from None
@@ -143,7 +168,11 @@ def replaced(task: Task, **changes: Any) -> Task:
     """`task` with other fields, checked again. Its `labels` field holds the classes' places."""
     fields = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)} | changes
     if fields["labels"] is not None:
-        fields |= dict(y=None, labels=np.asarray(fields["classes"])[np.asarray(fields["labels"])])
+        places = np.asarray(fields["labels"])
+        labels = np.asarray(fields["classes"])[np.maximum(places, 0)]
+        if (places == IGNORED).any():
+            labels = np.where(places == IGNORED, IGNORED, labels)
+        fields |= dict(y=None, labels=labels)
     return Task(**fields)
 
 

@@ -7,13 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import Numbers, Scalar, as_int, concrete_or_none, flag, real, scalar, unknown_name
 from .._limits import LIMITS, MOST_PHASES, refuse_above
 from ._losses import Loss, LossFunction, as_loss
 from ._schedules import as_rates, per_phase
+from ._torch_optimizers import ScriptOptimizer, is_from_torch_optim
 
 
 class Phase(eqx.Module):
@@ -114,12 +114,13 @@ class GradientDescent(eqx.Module):
         epochs_over: "largest" counts an epoch over the task with the most examples in the phase,
             a replayed one too. "task" counts it over the phase's own task: the one that
             `protocols.replay` is teaching, or else the one of largest weight.
-        loss: "squared" (½‖y − f‖²), "cross_entropy", or a function of one example's outputs
-            and targets.
+        loss: "squared" (½‖y − f‖²), "cross_entropy", one of PyTorch's such as
+            `torch.nn.MSELoss()`, or a function of one example's outputs and targets.
         phases: by default one per task, in order. An entry is a task's index, a dict from tasks
             to the weights on their losses, or a row with a weight for every task:
             `[0, {0: 0.2, 1: 1.0}]` replays task 0 while task 1 trains. See `dmft.protocols`.
-        batch_size: examples from each of a phase's tasks in a step. By default all.
+        batch_size: examples from each of a phase's tasks in a step. By default all, or as many
+            as the tasks' `DataLoader` has.
         seed: fixes the minibatches and replay buffers for all replicas. By default each replica
             draws its own from the solve's `key`, and a score is the mean of the replicas' scores.
         momentum, weight_decay: β and λ, one value or one per phase. v carries across phases.
@@ -130,11 +131,15 @@ class GradientDescent(eqx.Module):
         stop_loss: a phase idles once its weighted loss has fallen to this; one value or one per
             phase. `stats["steps_taken"]` says when.
         optimizer: in place of momentum and decay, `dmft.MuP(optax.adam(0.02))` or a
-            `dmft.rules.UpdateRule`. A `StandardMLP` takes an optax optimiser as it is. For other
-            networks a bare one runs in `FiniteWidth` only, where it sees θ and γ² N ∇loss, and
-            γ² N loss if it asks for a value. η multiplies the updates of any, and is 1 by default.
+            `dmft.rules.UpdateRule`. A module or a `StandardMLP` takes one from optax or from
+            `torch.optim` as it is. For other networks a bare optax one runs in `FiniteWidth`
+            only, where it sees θ and γ² N ∇loss, and γ² N loss if it asks for a value. η multiplies
+            the updates of any, and is 1 by default.
         reset_optimizer: whether the momentum or the optimiser's state starts afresh in each phase.
         method: a method from `dmft.methods`, such as `EWC`; or a list, applied in that order.
+        scheduler: one of PyTorch's, which has not been stepped. It restarts at each phase.
+        scheduler_every: "epoch" or "step". By default it is stepped as PyTorch's manual has it:
+            after each epoch, but after each step if it is cyclic or if training counts `steps`.
     """
 
     learning_rate: Any
@@ -170,10 +175,16 @@ class GradientDescent(eqx.Module):
         pull: Any = None,
         layer_rates: Any = None,
         stop_loss: Any = None,
-        optimizer: optax.GradientTransformation | eqx.Module | None = None,
+        optimizer: Any = None,
         reset_optimizer: bool = False,
         method: eqx.Module | Sequence[eqx.Module] | None = None,
+        scheduler: Any = None,
+        scheduler_every: str | None = None,
     ):
+        if is_from_torch_optim(learning_rate):
+            scheduler, learning_rate = learning_rate, None
+        if scheduler is not None or is_from_torch_optim(optimizer):
+            optimizer = ScriptOptimizer.of(optimizer, scheduler, scheduler_every)
         if (steps is None) == (epochs is None):
             raise ValueError("GradientDescent needs either `steps` or `epochs`, and not both")
         if learning_rate is None and optimizer is None:
@@ -197,7 +208,8 @@ class GradientDescent(eqx.Module):
         self.layer_rates = _per_phase(layer_rates, "layer_rates", 2)
         self.stop_loss = _per_phase(stop_loss, "stop_loss")
         if optimizer is not None:
-            if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            is_rule = hasattr(optimizer, "init") and hasattr(optimizer, "update")
+            if not (is_rule or isinstance(optimizer, ScriptOptimizer)):
                 raise ValueError(
                     "`optimizer` must be such as `dmft.MuP(optax.adam(0.02))`, or an UpdateRule; "
                     "or for a StandardMLP, such as `optax.adam(1e-3)`"

@@ -30,6 +30,10 @@ def judged(
     """
     outputs, typical, y = jax.lax.stop_gradient((outputs, typical, problem.y[rows]))
     heads, sizes = problem.heads[rows], {len(head) for head in problem.task_heads}
+    positions = problem.training.loss.positions  # each is judged as an example
+    outputs, typical, y, heads = (
+        x.reshape(*x.shape[:-2], len(rows) * positions, -1) for x in (outputs, typical, y, heads)
+    )
     value, usual = (jnp.sum(jnp.where(heads, v, 0), axis=-1) for v in (outputs, typical))
     found = []
     if min(sizes) == 1:
@@ -41,7 +45,7 @@ def judged(
         def largest(values: Array, among: Array) -> Array:
             return jnp.argmax(jnp.where(among, values, -jnp.inf), axis=-1, keepdims=True)
 
-        own, columns = largest(y, heads), jnp.arange(problem.num_outputs)
+        own, columns = largest(y, heads), jnp.arange(y.shape[1])
         rival = largest(typical, heads & (columns != own))
         signs = (columns == own).astype(outputs.dtype) - (columns == rival)
         found.append(((largest(outputs, heads) == own)[..., 0], jnp.sum(signs * outputs, axis=-1)))

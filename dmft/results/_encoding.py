@@ -43,6 +43,8 @@ def encoded(tree: PyTree) -> Encoded:
         if isinstance(value, jax.Array | np.ndarray):
             arrays.append(value)
             return dict(array=len(arrays) - 1)
+        if isinstance(value, Loss) and value.setting:
+            return f"{value.form}({value.setting:g})"
         if isinstance(value, Activation | Loss):
             return value.function if value.name == "custom" else value.name
         if isinstance(value, MuP):

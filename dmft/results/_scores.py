@@ -44,7 +44,10 @@ class _Scored(NamedTuple):
 
     def by_task(self, name: str, each: Float[Array, "*lead example"]) -> dict[str, Array]:
         """Each split's mean over the examples of each task, [..., task]."""
-        found, counted = {}, self.rows.counted
+        found, counted, loss = {}, self.rows.counted, self.problem.training.loss
+        if name == "accuracy" and loss.positions > 1:
+            shares = loss.shares(self.problem.y[self.rows.evaluated])
+            each = jnp.sum(shares * each.reshape(*each.shape[:-1], *shares.shape), axis=-1)
         for split, (rows, sizes) in self.parts.items():
             own = each[..., rows]
             if counted is not None and len(sizes) == 1:

@@ -1,13 +1,13 @@
 """An optax optimiser in unit coordinates, where it has a limit."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import PyTree
+from jaxtyping import Array, Int, PyTree
 
 from .._arrays import Arrays, Scalar
 from ..estimators._estimator import Space
@@ -16,6 +16,17 @@ from ..problem._protocol import StepInfo
 from ._base import UpdateRule
 from ._entrywise import Interpreter, Value, reads
 from ._optax import naming_the_optimizer, optax_init, optax_update
+
+# The parts of `optax.sgd`. They are linear, so the cheaper low-rank matrices serve them.
+_LINEAR = frozenset(("identity", "trace", "scale", "scale_by_schedule", "init_empty_state"))
+
+
+class Now(NamedTuple):
+    """What an optimiser may read of the step."""
+
+    loss: Scalar | None
+    phase: Int[Array, ""]
+    step: Int[Array, ""]
 
 
 class MuP(UpdateRule):
@@ -35,7 +46,6 @@ class MuP(UpdateRule):
         ```
     """
 
-    space: ClassVar[Space] = Space.ENTRYWISE
     optimizer: optax.GradientTransformation
 
     def __init__(self, optimizer: optax.GradientTransformation | optax.MultiSteps):
@@ -47,23 +57,33 @@ class MuP(UpdateRule):
             )
         self.optimizer = with_open_closures(optimizer)
 
+    @property
+    def space(self) -> Space:  # type: ignore[override]
+        parts = {part["kind"] for part in transformations(self.optimizer.update)}
+        return Space.LOW_RANK if parts and parts <= _LINEAR else Space.ENTRYWISE
+
     def init(self, parameters: Arrays) -> optax.OptState:
         return optax_init(self.optimizer, parameters)
 
     def update(
         self, state: optax.OptState, gradient: Arrays, parameters: Arrays, info: StepInfo
     ) -> tuple[Arrays, optax.OptState]:
-        return self._update(gradient, state, parameters, info.loss)
+        return self._update(gradient, state, parameters, Now(info.loss, info.phase, info.step))
 
     def _update(
-        self, gradient: Arrays, state: optax.OptState, weights: Arrays, loss: Scalar | None
+        self, gradient: Arrays, state: optax.OptState, weights: Arrays, now: Now
     ) -> tuple[Arrays, optax.OptState]:
-        return optax_update(self.optimizer, gradient, state, weights, value=loss)
+        return optax_update(self.optimizer, gradient, state, weights, value=now.loss)
+
+    def _check_arrays(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> None:
+        """Refuse a network with these arrays."""
 
     def _reads_weights(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> bool:
         def first_update(weights: Arrays) -> PyTree:
             zeros = optax.tree.zeros_like(weights)
-            return self._update(zeros, self.init(weights), weights, jnp.zeros(()))
+            return self._update(
+                zeros, self.init(weights), weights, Now(jnp.zeros(()), *jnp.zeros(2, int))
+            )
 
         with naming_the_optimizer(_GIVEN):
             return reads(first_update, shapes)
@@ -108,7 +128,7 @@ class MuPInUnits(UpdateRule):
 
         run = Interpreter(dict(self.measures), self._on_mixing)
         given = owned(gradient), jax.tree.map(remembered, state), owned(self._weights(parameters))
-        return run(self.mup._update, *given, Value(info.loss))
+        return run(self.mup._update, *given, Now(*map(Value, (info.loss, info.phase, info.step))))  # type: ignore[arg-type]
 
     def _on_mixing(self, primitive: str) -> None:
         if self.is_limit:

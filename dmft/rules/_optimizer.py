@@ -180,7 +180,7 @@ def optimizer_of(
     elif isinstance(chosen, UpdateRule):
         rule = chosen
     elif chosen is not None:
-        widening = 1 / held[problem.layout.sites[-1].name].measure
+        widening = 1 / held[problem.layout.sites[problem.layout.last].name].measure
         rule = RawOptax(chosen, initial(), problem.network.richness, measures, widening)
     methods = [LayerRates(problem.layout)] * (given.layer_rates is not None) + [*problem.methods]
     # As in a script, these two belong to the optimiser's step: no method sees them in its gradient.

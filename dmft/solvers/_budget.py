@@ -103,7 +103,7 @@ def dense_sizes(layout: Layout, width: int, form: Form | None = None) -> DenseSi
         * layout.neurons(site.inputs, width if site.kind == "hidden" else layout.base_width)
         for site in sites
     ]
-    patches = positions * taps * [site.convolution is not None for site in sites]
+    patches = positions * taps * (not layout.is_flat)
     fields, weights = positions * sizes, sum(map(math.prod, shapes.values()))
     return DenseSizes(
         weights, sum(fields), max(fields), max(2 * patches[0], *patches), sum(fields * (fans + 16))

@@ -1,6 +1,7 @@
 """The saddle point solved in time order."""
 
 import dataclasses
+import math
 
 import equinox as eqx
 import jax
@@ -35,12 +36,19 @@ from ._solver import (
     decays,
 )
 from .checkpoints._checkpoint import SamplingDesign
-from .population._form import Form, form_of, has_fast_matrices, sampled_estimators, tiled_matrices
+from .population._form import (
+    Form,
+    form_of,
+    has_fast_matrices,
+    rectangular_matrices,
+    sampled_estimators,
+)
 from .population._neurons import conditioning_inputs, draw_neurons, sampling_design
 from .population._population import Population
 from .population._weights import dense_estimators, noise_seed, quasi_normals
 
 _DEFAULT_CHANNELS = 128
+_FEW_POSITIONS = 64
 
 
 class Causal(Solver):
@@ -49,7 +57,8 @@ class Causal(Solver):
 
     Args:
         samples: neurons in each layer of each population. Powers of 2 are the most accurate. With
-            convolutions they are channels, of which 64 to 256 are affordable on a CPU.
+            convolutions they are channels, of which 64 to 256 are affordable on a CPU. For a
+            module they are its widest layer's, rounded up to a multiple of 4 times its `width`.
         replicas: independent populations, whose scatter gives the error bars.
         tolerance: grow both until the outputs' scatter and their estimated bias are under this in
             RMS at every record. `stats` then has that `error` and `bias`.
@@ -96,6 +105,15 @@ class Causal(Solver):
         self.blocks = None if blocks is None else as_int(blocks, "blocks")
         self.rank_tolerance = above_zero(rank_tolerance, "rank_tolerance")
         self.equations = as_equations(equations)
+
+    def _sized_for(self, network: Network) -> "Causal":
+        """The narrower runs need whole groups of neurons too."""
+        if network.width_multiple == 1:
+            return self
+        step = network.width_multiple * WIDTH_RATIO ** (
+            1 + bool(self.tolerance and self.extrapolate)
+        )
+        return dataclasses.replace(self, samples=-(-self.samples // step) * step)
 
     def _form(self, problem: Problem) -> Form:
         return form_of(problem, self.samples, self.rank, self.blocks)
@@ -146,6 +164,8 @@ class Causal(Solver):
         return dataclasses.replace(sampling_design(problem, key), conditioning_inputs=inputs)
 
     def _needs_narrower(self, problem: Problem, record: Record) -> bool:
+        if problem.layout.unit > 1 and problem.start is None:  # its groups are fewer than samples
+            return self.extrapolate or self.replicas >= FEWEST_REPLICAS
         if self.extrapolate or not problem.layout.hidden or problem.start is not None:
             return self.extrapolate or super()._needs_narrower(problem, record)
         # A later training may be a large one, and it can measure its bias only if this one does.
@@ -158,7 +178,7 @@ class Causal(Solver):
         own = self._settled(problem)
         narrow = dataclasses.replace(own, samples=self._narrow_samples)
         # Its rank must not reach the point at which it would turn dense, and lose the blocks' bias.
-        room = narrow.samples // 2 - 1 - self._form(problem).inherited
+        room = problem.layout.narrowest(narrow.samples) // 2 - 1 - self._form(problem).inherited
         return dataclasses.replace(narrow, rank=max(0, min(own.rank or 0, room)))
 
     def _model(
@@ -177,13 +197,19 @@ class Causal(Solver):
         else:
             estimators = dense_estimators(problem, samples, quasi_normals(problem, samples, key))
             if is_fast:
-                matrices = tiled_matrices(problem.layout, samples, jax.random.fold_in(key, 1))
+                matrices = rectangular_matrices(problem, samples, jax.random.fold_in(key, 1))
                 estimators |= sampled_estimators(problem, matrices, form, samples)
         # Pairs serve any richness and any decay. Where neither needs them, plain arrays cost less.
         is_plain = not is_fast or (problem.is_rich and not decays(problem))
+        is_plain = is_plain or not problem.network._is_centred_in_limit
         given = estimators, Real if is_plain else Limit, earlier, noise
         return Population(problem, self.equations, *given, tolerance=self.rank_tolerance, form=form)
 
 
 def default_samples(network: Network) -> int:
-    return _DEFAULT_CHANNELS if isinstance(network, ConvNet) else DEFAULT_SAMPLES
+    if isinstance(network, ConvNet):
+        return _DEFAULT_CHANNELS
+    # Each position multiplies the work, and averages some of the noise.
+    sites = network._survey[0].sites if network._survey else ()
+    positions = max((math.prod(site.positions) for site in sites), default=1)
+    return DEFAULT_SAMPLES if positions <= _FEW_POSITIONS else 4 * _DEFAULT_CHANNELS

@@ -1,7 +1,7 @@
 """Real networks of one width, as a check on the limit."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -24,13 +24,15 @@ from .population._population import Population
 from .population._weights import dense_estimators, noise_seed, plain_normals
 
 _PARAMETERIZATIONS = ("mup", "neural_tangent", "standard")
+_DEFAULT_WIDTH = 1024
 
 
 class FiniteWidth(Solver):
     """Real networks of one width, as a check on the limit. A loss is the mean of their losses.
 
     Args:
-        width: neurons, or channels, in each hidden layer.
+        width: neurons, or channels, in each hidden layer. For a module it is a multiple of the
+            module's own `width`. By default it is that width, or else 1,024.
         replicas: networks, each from its own seed.
         parameterization: "mup" uses the network's richness γ. "neural_tangent" has γ = 1/√width.
             "standard" widens a `StandardMLP` as a script would, with no factor at all.
@@ -39,7 +41,7 @@ class FiniteWidth(Solver):
         equations: a `SaddlePoint` with a new `signal` or `velocity`, to check it on real networks.
     """
 
-    width: int = eqx.field(static=True)
+    width: Any = eqx.field(static=True)  # None until a network has settled it
     replicas: int = eqx.field(static=True)
     parameterization: str = eqx.field(static=True)
     base_width: int = eqx.field(static=True)
@@ -49,13 +51,13 @@ class FiniteWidth(Solver):
     def __init__(
         self,
         *,
-        width: int = 1024,
+        width: int | None = None,
         replicas: int = 8,
         parameterization: str = "mup",
         base_width: int = 1,
         equations: SaddlePoint | type[SaddlePoint] = SaddlePoint,
     ):
-        self.width = as_int(width, "width")
+        self.width = None if width is None else as_int(width, "width")
         self.replicas = as_int(replicas, "replicas")
         if parameterization not in _PARAMETERIZATIONS:
             raise unknown_name("parameterization", parameterization, _PARAMETERIZATIONS)
@@ -63,18 +65,31 @@ class FiniteWidth(Solver):
         self.base_width = as_int(base_width, "base_width")
         self.equations = as_equations(equations)
 
+    def _sized_for(self, network: Network) -> "FiniteWidth":
+        multiple = network.width_multiple
+        own = (
+            -(-_DEFAULT_WIDTH // multiple) * multiple
+            if network._is_centred
+            else network._base_width
+        )
+        if (self.width or 0) % multiple:
+            raise ValueError(
+                f"This network's width must be a multiple of {multiple}, and not {self.width}"
+            )
+        return dataclasses.replace(self, width=self.width or own)
+
     def _network(self, network: Network) -> Network:
         plain = self.parameterization == "standard"
-        if not isinstance(network, StandardMLP):
-            if plain:
-                raise ValueError('`parameterization="standard"` is for a dmft.StandardMLP')
+        if plain and not isinstance(network, StandardMLP):
+            raise ValueError('`parameterization="standard"` is for a dmft.StandardMLP')
+        if network._is_centred:
             return network
         if self.parameterization == "neural_tangent" or self.base_width != 1:
             raise ValueError(
-                'A StandardMLP widens from its own `width`, by "mup" or "standard": leave out '
-                '`base_width` and "neural_tangent"'
+                "A StandardMLP or a module widens from its own `width`: leave out `base_width` and "
+                '"neural_tangent"'
             )
-        return dataclasses.replace(network, width=self.width) if plain else network
+        return dataclasses.replace(network, width=self.width) if plain else network  # type: ignore[call-arg]
 
     def _richness(self, network: Network) -> Scalar:
         if self.parameterization == "neural_tangent":
@@ -117,7 +132,7 @@ class FiniteWidth(Solver):
         key: PRNGKeyArray,
         earlier: TrainState | None,
     ) -> Population:
-        if not isinstance(problem.network, StandardMLP):
+        if problem.network._is_centred:
             richness = self._richness(problem.network)
             problem = eqx.tree_at(lambda p: p.network.richness, problem, richness)
         # Keys of their own, so that networks are independent of a limit solved with this key.

@@ -72,6 +72,7 @@ def plan(
     """Refuse what `solve` would, and give the problem's shapes, its records and its bytes."""
     tasks, training = check(network, tasks, training)
     training = as_solved(network, training, is_last=False)
+    solver = solver._sized_for(network)
     shapes, marks, _, size = planned((network, tasks, training, solver, None), record)
     return shapes, marks, size
 

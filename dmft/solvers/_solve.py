@@ -55,7 +55,7 @@ def solve(
     It works under `jit`, `vmap`, `grad` and `jvp`.
 
     Args:
-        network: an `MLP`, a `StandardMLP`, a `CNN` or a `ResNet`.
+        network: such as an `MLP`, a `CNN`, a `Transformer`, or what `from_torch` returns.
         tasks: a Task, or a list of them.
         training: a `GradientDescent` or a `GradientFlow`.
         solver: `Causal`, `FixedPoint`, `Exact` or `FiniteWidth`. By default `Causal()`, with 128
@@ -116,13 +116,15 @@ def solve_under(
     training = as_solved(network, training, is_last=not record.checkpoint)
     history = History() if checkpoint is None else checkpoint.history
     listed = recognised(tasks) if checkpoint is not None or record.checkpoint else ()
+    solver = solver._sized_for(network) if isinstance(solver, Solver) else solver
     if checkpoint is not None:
         checkpoint = with_own_code(checkpoint, network, solver)
+        network = network._as_trained(vars(checkpoint.network))
         solver = continuing(checkpoint, network, tasks, solver)
         checkpoint = joined(checkpoint, listed, training, record, keep_optimizer_state)
     elif keep_optimizer_state:
         raise ValueError("`keep_optimizer_state` needs a `start` to take the state from")
-    solver = Causal(samples=default_samples(network)) if solver is None else solver
+    solver = solver or Causal(samples=default_samples(network))._sized_for(network)
     key, flow, asked = as_key(key), training, record
     if isinstance(solver, FixedPoint) and isinstance(flow, GradientFlow):
         planned((network, tasks, flow, solver, checkpoint), record)  # to refuse before any work
@@ -145,7 +147,12 @@ def solve_under(
                 record, kernels=False, per_output=False, samples=0, checkpoint=False
             )
             return solve_once(
-                frozen((network, tasks, training, smaller, None)), bare, key, None, monitor, False
+                frozen((network, tasks, training, smaller._sized_for(network), None)),
+                bare,
+                key,
+                None,
+                monitor,
+                False,
             )
 
         if checkpoint is None and not (solver._extrapolates or solution._narrow):  # as they have

@@ -16,12 +16,14 @@ from ..estimators._estimator import Space
 from ..methods._base import Method
 from ..networks._layout import RETAINED
 from ..networks._mlp import MLP, StandardMLP
-from ..networks._network import Network
+from ..networks._network import Network, Stack
 from ..problem._problem import Problem
+from ..problem._torch_optimizers import ScriptOptimizer
 from ..problem._training import GradientDescent, Training
 from ..results._estimate import WIDTH_RATIO
 from ..rules._base import UpdateRule
 from ..rules._mup import MuP
+from ..rules._torch import TorchRule
 from ..training._model import Model
 from ..training._record import Record
 from ..training._state import TrainState
@@ -82,8 +84,10 @@ class Solver(eqx.Module):
             )
         if record.plasticity and not problem.layout.is_flat:
             raise ValueError("`Record(plasticity=True)` is for fully connected networks only")
-        if problem.layout.has_noise and problem.rates is None:
-            raise ValueError("Noise such as dropout is drawn for each step: use GradientDescent")
+        if record.samples and problem.network._is_code:
+            raise ValueError("A module does not mark its preactivations: leave out `samples`")
+        if (problem.layout.has_noise or problem.layout.running) and problem.rates is None:
+            raise ValueError("Dropout and running statistics go by steps: use GradientDescent")
         return ()
 
     @property
@@ -121,6 +125,10 @@ class Solver(eqx.Module):
     @property
     def _equations(self) -> SaddlePoint:
         return getattr(self, "equations", SaddlePoint())
+
+    def _sized_for(self, network: Network) -> "Solver":
+        """Return the solver with a width that this network can have."""
+        return self
 
     def _network(self, network: Network) -> Network:
         """Return the network that this solver trains, given the user's."""
@@ -222,10 +230,10 @@ def check_limit(problem: Problem, record: Record, equations: SaddlePoint, sample
 
 def check_known_kernels(network: Network, *, has_standard: bool) -> None:
     """Refuse a network whose lazy kernels have no closed form here."""
-    if network._is_users:
+    if network._is_users or not isinstance(network, Stack):
         raise ValueError(
-            "This solver knows the kernels of dense and residual layers only: use Causal for a "
-            "new `layer` or `forward`"
+            "This solver knows the kernels of dense and residual layers only: use Causal for any "
+            "other network, or a new `layer` or `forward`"
         )
     if isinstance(network, StandardMLP) and not has_standard:
         raise ValueError("This solver takes dmft.MLP only: use Causal for a StandardMLP")
@@ -244,7 +252,9 @@ def as_solved(network: Network, training: Training, *, is_last: bool) -> Trainin
     if not isinstance(training, GradientDescent):
         return training
     optimizer = training.optimizer
-    if isinstance(network, StandardMLP) and not isinstance(optimizer, UpdateRule | None):
+    if isinstance(optimizer, ScriptOptimizer):
+        training = dataclasses.replace(training, optimizer=TorchRule(optimizer, network))
+    elif not network._is_centred and not isinstance(optimizer, UpdateRule | None):
         training = dataclasses.replace(training, optimizer=MuP(optimizer))
     active = tuple(method for method in training.method if not (is_last and _is_off(method)))
     unchanged = len(active) == len(training.method)
@@ -265,5 +275,7 @@ def in_cheapest_space(problem: Problem, equations: SaddlePoint) -> Problem:
             raise TypeError(f"`method` must be an instance of dmft.methods.Method, not {part!r}")
     needs = [Space(part.space) for part in parts]
     needs += [Space.EXPLICIT] * (equations._overrides("velocity") or problem.reads_weights)
+    # Only a centred network can leave the decay of its initial weights to a factor.
+    needs += [Space.EXPLICIT] * (decays(problem) and not problem.network._is_centred_in_limit)
     needs += [Space.LOW_RANK] * (problem.inherited > 0)  # those examples have no coefficients
     return dataclasses.replace(problem, space=max(needs, default=Space.COEFFICIENTS))

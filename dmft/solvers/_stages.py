@@ -108,6 +108,7 @@ class _Trained(NamedTuple):
     narrow: Run | None
     checkpoint: Checkpoint | None
     is_random: bool
+    narrowest: Callable[[int], int]  # the fewest neurons in a layer, at a width
     on_failure: dict[str, Any]  # for the status
 
 
@@ -117,7 +118,7 @@ def run_stages(
     """Return the solution without its settings."""
     (_, tasks, _, solver, _), call = settings, driver.call
     course, record = driver.course(timeline), record._untimed()
-    problem, key, run, narrow, kept, is_random, on_failure = _train(
+    problem, key, run, narrow, kept, is_random, neurons, on_failure = _train(
         driver, settings, record, course, key
     )
     pooled = solver._pooled and not is_random
@@ -129,12 +130,12 @@ def run_stages(
 
     bias = limitless = narrower = None
     if narrow is not None:
-        both = TwoWidths((solver._samples, solver._narrow_samples), run, narrow)
+        both = TwoWidths((neurons(solver._samples), neurons(solver._narrow_samples)), run, narrow)
         asked = record, solver._extrapolates, is_tested
         run, bias, limitless = call(joined, both, problem.for_scores(), *asked)
         if not solver._extrapolates:
             narrower = narrow, scored(narrow), solver._samples / solver._narrow_samples
-    samples = np.array(solver._samples) if is_tested and limitless is None else None
+    samples = np.array(neurons(solver._samples)) if is_tested and limitless is None else None
     found = run, scored(run), narrower, bias, limitless, samples
     solution = call(conclude, *found, problem, record, course, key)
     status = dataclasses.replace(solution.status, **on_failure)
@@ -158,7 +159,8 @@ def _train(
     # Where a network is costly, it pays to compile it apart for a richness that is not tiny.
     is_costly = not problem.layout.is_flat or (problem.layout.hidden and problem.trained > _MANY)
     if is_costly and is_eager(network):
-        problem = dataclasses.replace(problem, is_rich=not is_tiny(solver._richness(network)))
+        is_rich = not (network._is_centred and is_tiny(solver._richness(network)))
+        problem = dataclasses.replace(problem, is_rich=is_rich)
     design = call(design_of, *solver._untimed(problem), Record(two_time=record.two_time), key)
 
     def trained(solver: Solver, problem: Problem, design: SamplingDesign, record: Record) -> Run:
@@ -189,7 +191,8 @@ def _train(
     run = dataclasses.replace(run, state=None)
     narrow = narrow and dataclasses.replace(narrow, state=None)
     measured = problem.for_scores(*MEASURED)
-    return _Trained(measured, design.key, run, narrow, kept, problem.is_random, on_failure)
+    about = problem.is_random, problem.layout.narrowest, on_failure
+    return _Trained(measured, design.key, run, narrow, kept, *about)
 
 
 def _held(tree: Result) -> Result:

@@ -154,7 +154,7 @@ def _end_phase(model: Model, state: TrainState, chunk: Chunk) -> TrainState:
 
     def ended() -> OptState:
         def on(batch: Batch) -> BatchNetwork:
-            return model.enter(state, batch)[0].network(state.model_state)
+            return model.enter(state, batch)[0].evaluated(state.model_state)
 
         network = Evaluator(problem.batch(chunk.phase), on, state.parameters, True)
         with_network = dataclasses.replace(info, network=network)

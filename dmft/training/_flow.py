@@ -157,7 +157,7 @@ def flow(
     def norm(error: list[Array]) -> Scalar:
         # At a kink some neuron's velocity is always jumping, and no step is small enough for it.
         # The readout's velocity stays continuous, and it feels any error in the outputs.
-        readout = problem.layout.sites[-1].name
+        readout = problem.layout.sites[problem.layout.last].name
         return _worst_rms(jax.tree.unflatten(structure, error)[readout] if kinked else error)
 
     solution = diffrax.diffeqsolve(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._arrays import Arrays
+from ..estimators._estimator import Space
 from ..methods._base import Method
 from ..problem._problem import Problem
 from ..rules._base import Descent
@@ -48,7 +49,12 @@ def storable(state: TrainState, optimizer: Optimizer, problem: Problem) -> Train
     know their classes. The pull and early stopping start afresh with every phase, and keep nothing.
     """
     own = state.optimizer_state
-    rule = own.rule if isinstance(optimizer.rule, Descent) else _by_path(own.rule)
+    is_linear = getattr(optimizer.rule, "mup", optimizer.rule).space <= Space.LOW_RANK
+
+    def is_momentum(part: object) -> bool:
+        return is_linear and isinstance(part, dict) and part.keys() == state.parameters.keys()
+
+    rule = own.rule if isinstance(optimizer.rule, Descent) else _by_path(own.rule, is_momentum)
     methods = tuple(
         _by_path(method._stored(kept, problem))
         for method, kept in zip(optimizer.methods, own.methods, strict=True)
@@ -66,8 +72,10 @@ def restored(
     """
     fresh, rule, earlier = optimizer.init(parameters), kept.rule, iter(kept.methods)
     must = problem.start and problem.start.junction.keeps_state
-    is_other = isinstance(rule, dict) and not isinstance(optimizer.rule, Descent)
-    is_other = is_other and rule.keys() != _by_path(fresh.rule).keys()
+    is_other = False
+    if isinstance(rule, dict) and not isinstance(optimizer.rule, Descent):
+        rule = {path + rest: x for path, own in rule.items() for rest, x in _by_path(own).items()}
+        is_other = rule.keys() != _by_path(fresh.rule).keys()
     if rule is None or (is_other and not must):
         rule = fresh.rule
     elif not isinstance(optimizer.rule, Descent):
@@ -88,9 +96,11 @@ def restored(
     return OptState(rule, methods)
 
 
-def _by_path(tree: PyTree) -> dict[str, Array]:
+def _by_path(tree: PyTree, is_leaf: Callable[[object], bool] | None = None) -> dict[str, Array]:
     """Injected hyperparameters are settings, which the next training gives anew."""
-    leaves = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = {
+        jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
+    }
     return {path: leaf for path, leaf in leaves.items() if ".hyperparams[" not in path}
 
 

@@ -55,6 +55,10 @@ class BatchStep(eqx.Module):
         """Return the network for methods to run. Only a model that holds weights has one."""
         raise NotImplementedError
 
+    def evaluated(self, model_state: PyTree) -> BatchNetwork:
+        """Return it in evaluation mode, with no noise."""
+        raise NotImplementedError
+
     def leave(self, state: TrainState) -> TrainState:
         """Undo what `Model.enter` did to the form of the state."""
         return state

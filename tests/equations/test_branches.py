@@ -9,9 +9,9 @@ from jax.extend.core import jaxprs_in_params
 
 import dmft
 from dmft.estimators import _basis
+from dmft.solvers.fixed_point import _windows
 
 GROWTH = _basis.Growth(0.05)
-from dmft.solvers.fixed_point import _windows
 
 
 @pytest.mark.parametrize("layers", [1, 4])

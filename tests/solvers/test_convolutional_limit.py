@@ -102,7 +102,7 @@ def test_at_richness_0_sampled_channels_agree_with_exact(depth, tmp_path):
     assert rms(found.outputs, exact.outputs) < 2 * error < 0.1 * rms(exact.outputs, 0)
     kernel = found.estimate(lambda one: one.feature_kernel)
     assert rms(kernel.value, exact.feature_kernel) < 3 * rms(kernel.stderr, 0)
-    assert (found.width_bias is None) == (depth == 1)
+    assert found.width_bias is not None
     exact.save(tmp_path / "exact.nc")
     np.testing.assert_array_equal(dmft.Solution.load(tmp_path / "exact.nc").ntk, exact.ntk)
     assert len(dmft.plots.kernels(exact).axes) == 8

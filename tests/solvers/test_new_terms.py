@@ -82,8 +82,7 @@ def test_at_depth_a_velocity_sees_dense_matrices_whatever_the_rank():
             return super().velocity(neurons, signal, gradients)
 
     solver = dmft.Causal(samples=256, replicas=1, rank=16, equations=Watching)
-    with pytest.warns(UserWarning, match="acts on single weights"):
-        jax.eval_shape(lambda: dmft.solve(dmft.MLP(depth=2), random_tasks(), TRAINING, solver))
+    jax.eval_shape(lambda: dmft.solve(dmft.MLP(depth=2), random_tasks(), TRAINING, solver))
     assert shapes == {((11, 256), (256, 256)), ((11, 128), (128, 128))}  # and for the width's bias
 
 

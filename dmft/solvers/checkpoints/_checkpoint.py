@@ -121,7 +121,7 @@ def held(network: Network | None, solver: eqx.Module | None, schedule: PyTree) -
 
 
 def _named(value: Any) -> Any:
-    if isinstance(value, Loss) and value.function is not None:
+    if isinstance(value, Loss) and (value.function is not None or value.form):
         name = getattr(value.function, "__name__", "loss")
         raise NotStorableError(f"your own `{name}`: a file holds no code")
     if isinstance(value, Private):

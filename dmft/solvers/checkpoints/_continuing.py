@@ -15,7 +15,7 @@ from ...networks._network import Network
 from ...problem._assembly import target_columns
 from ...problem._axes import by_name, check_same_layout
 from ...problem._kept import buffer_size
-from ...problem._problem import SPLITS, columns_needed
+from ...problem._problem import SPLITS, columns_needed, count_outputs
 from ...problem._tasks import Task, replaced
 from ...problem._training import GradientDescent, Training
 from ...results._encoding import Encoded
@@ -75,7 +75,7 @@ def matched(checkpoint: Checkpoint, task: Task) -> Task:
 def _classes_in_order(checkpoint: Checkpoint, task: Task) -> tuple[Hashable, ...] | None:
     """A task may list its head's classes in another order, or lack some of them."""
     known = checkpoint.history.classes
-    if task.classes is None or not known or columns_needed(task) > len(known):
+    if task.classes is None or task.positions > 1 or columns_needed(task) > len(known):
         return task.classes
     columns = target_columns(task, task, len(known))
     old = known if task.outputs is None else tuple(known[output] for output in columns)
@@ -105,7 +105,7 @@ def continuing(
                 f"`start` was trained with another `{field.name}`: going on needs the same "
                 "network. A new head may have its own richness, through `Task(richness=)`."
             )
-    shape = tasks[0].x.size // len(tasks[0].x), max(map(columns_needed, tasks))
+    shape = tasks[0].x.size // len(tasks[0].x), count_outputs(network, tasks)
     if shape != (checkpoint.inputs, checkpoint.outputs):
         raise ValueError(
             f"`start` has {checkpoint.inputs} inputs and {checkpoint.outputs} outputs, and these "

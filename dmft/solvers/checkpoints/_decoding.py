@@ -10,6 +10,7 @@ from ...estimators._basis import Basis
 from ...networks._convolutional import CNN, ResNet
 from ...networks._mlp import MLP, StandardMLP
 from ...networks._network import Network
+from ...networks._sequences import RNN, Transformer
 from ...problem._batch import Batch
 from ...problem._kept import KeptExamples
 from ...problem._losses import Loss
@@ -26,9 +27,9 @@ from ..fixed_point._unrolled import TwoLosses, UnrolledSchedule
 from ._checkpoint import Checkpoint, held
 from ._history import History, Known
 
+_NETWORKS = MLP, StandardMLP, CNN, ResNet, RNN, Transformer
 _PUBLIC = {
-    kind.__name__: kind
-    for kind in (MLP, StandardMLP, CNN, ResNet, Causal, FixedPoint, FiniteWidth, SaddlePoint)
+    kind.__name__: kind for kind in (*_NETWORKS, Causal, FixedPoint, FiniteWidth, SaddlePoint)
 }
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import uuid
 from collections.abc import Hashable, Sequence
 
@@ -83,9 +84,8 @@ class History:
         taken = taken * (own.numbers[-1] == 0) + own.taken[-1] + steps[-1]
         classes = output_classes(tasks)
         if self.classes:
-            classes = tuple(
-                b if a is None else a for a, b in zip(self.classes, classes, strict=True)
-            )
+            both = itertools.zip_longest(self.classes, classes)
+            classes = tuple(new if old is None else old for old, new in both)
         seen = [known.task for known in listed if known.task is not None]
         return History(
             (*listed, *(self.tasks[place] for place in self.others(listed))),

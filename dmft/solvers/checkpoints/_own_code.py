@@ -1,6 +1,7 @@
 """A file holds no code. So a checkpoint keeps a mark of the user's own, and asks for it again."""
 
 import dataclasses
+import json
 from typing import Any
 
 import equinox as eqx
@@ -11,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from ..._arrays import concrete_or_none
 from ...equations._saddle_point import SaddlePoint
-from ...networks._network import Network, Stack
+from ...networks._network import Network
 from ...results._encoding import encoded
 
 _STAND_INS: dict[str, Any] = dict(activation="linear", layer=None, equations=SaddlePoint())
@@ -19,11 +20,11 @@ _STAND_INS: dict[str, Any] = dict(activation="linear", layer=None, equations=Sad
 
 def _marks(owner: PyTree) -> dict[str, tuple[str, Array]]:
     """For each field that holds a user's code: its class, and numbers that tell it from others."""
-    if isinstance(owner, Network) and _is_users(owner):
+    if isinstance(owner, Network) and (owner._is_code or _is_users(owner)):
         return dict(forward=(encoded(owner).text, _numbers(owner)))
     found = {}
-    if isinstance(owner, Stack) and owner.activation.name == "custom":
-        found["activation"] = "", owner.activation(jnp.linspace(-8, 8, 66))
+    if (activation := getattr(owner, "activation", None)) and activation.name == "custom":
+        found["activation"] = "", activation(jnp.linspace(-8, 8, 66))
     for name in ("layer", "equations"):
         if _is_users(part := getattr(owner, name, None)):
             found[name] = type(part).__name__, _numbers(part)
@@ -53,6 +54,8 @@ def with_own_code(checkpoint: PyTree, network: PyTree, solver: eqx.Module | None
     """Return the checkpoint with the code that its file left out, from these two."""
     if not checkpoint.own_code:
         return checkpoint
+    if network is not None and "forward" in checkpoint.own_code:
+        network = network._as_trained(json.loads(checkpoint.own_code["forward"][0]))
     given, owners = _marks(network) | _marks(solver), [checkpoint.network, checkpoint.solver]
     for name, (kind, numbers) in checkpoint.own_code.items():
         in_solver = name == "equations"

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from ..._arrays import Arrays
-from ...networks._layout import Survey
+from ...networks._survey import survey
 from ...problem._assembly import Examples, examples_of
 from ...problem._problem import SPLITS
 from ...results._encoding import Private
@@ -88,7 +88,7 @@ def _in_a_basis(checkpoint: PyTree) -> PyTree:
         own = arrays[first]
         return arrays | {first: (basis @ carried.T @ np.asarray(own, float)).astype(own.dtype)}
 
-    first = Survey(checkpoint.network, (checkpoint.inputs,), checkpoint.outputs).sites[0].name
+    first = survey(checkpoint.network, (checkpoint.inputs,), checkpoint.outputs)[0].sites[0].name
     moved_states = checkpoint.with_states(functools.partial(over_parameters, moved))
     return dataclasses.replace(moved_states, carried=basis.astype(checkpoint.carried.dtype))
 

@@ -14,20 +14,22 @@ from jaxtyping import PRNGKeyArray
 
 from ...estimators._basis import Basis
 from ...estimators._estimator import Estimator, Space
-from ...estimators._matrices import Matrix, Tiled
+from ...estimators._matrices import Matrix
 from ...estimators._sampled import Blocks, LowRank
-from ...networks._layout import BLOCKS, Layout
+from ...networks._layout import BLOCKS, shapes_of
 from ...problem._problem import Problem
 from ...problem._training import GradientDescent
-from ._sampling import circulants
+from ...results._estimate import WIDTH_RATIO
+from ._sampling import rectangular
 from ._weights import scale_of, weights_of
 
 _RANK = 64  # where the features have far more directions, unless the samples are very many
 # Neurons in a block, until there are so many blocks. Beside a basis that spans nearly all the
 # features, a block is a quarter of that size.
 _BLOCK, _MOST_BLOCKS = 64, 32
-# Over positions a fast matrix is applied to every tap, so a dense one is quicker until this width.
-_FEWEST_NEURONS = 1024
+# What a fast matrix costs for each neuron on its longer side, in a dense one's entries. With few
+# rows to apply it to, a dense one waits for memory, and loses sooner.
+_FAST_COST, _FAST_COST_ON_FEW_ROWS, _FEW_ROWS = 1024, 256, 256
 
 
 class Form(NamedTuple):
@@ -61,12 +63,10 @@ def form_of(problem: Problem, samples: int, rank: int | None, blocks: int | None
     layout, is_entrywise = problem.layout, problem.space == Space.ENTRYWISE
     if not layout.hidden or problem.space == Space.EXPLICIT or blocks == 1:
         return Form()
-    sizes = [size for site in layout.hidden for size in (site.inputs, site.size)]
-    neurons = layout.neurons(math.gcd(*sizes), samples)
+    neurons = layout.narrowest(samples)
     inherited, earlier_blocks = _earlier(problem, samples)
-    is_narrow = not (
-        layout.is_fully_connected or problem.start or blocks or neurons >= _FEWEST_NEURONS
-    )
+    is_chosen = layout.is_fully_connected or problem.start or blocks
+    is_narrow = not is_chosen and _is_dense_quicker(problem, samples)
     if is_narrow or (is_entrywise and inherited):  # a low-rank part has no single entries
         return Form()
     # Each example moves its features along a few directions, and more with more outputs.
@@ -83,10 +83,22 @@ def form_of(problem: Problem, samples: int, rank: int | None, blocks: int | None
     rank = 0 if is_entrywise else rank
     wanted = min(neurons / _BLOCK, _MOST_BLOCKS) * (1 if is_short or not rank else 4)
     wanted = earlier_blocks or blocks or max(int(wanted), 1)
-    blocks = next(count for count in range(min(wanted, neurons), 0, -1) if neurons % count == 0)
+    # Each block is a fair sample of the neurons, in the narrower run too.
+    units = samples // layout.unit
+    if layout.unit > 1 and units % WIDTH_RATIO == 0 and not (earlier_blocks or blocks):
+        units //= WIDTH_RATIO
+    blocks = next(count for count in range(min(wanted, units), 0, -1) if units % count == 0)
     if blocks == 1 or 2 * (rank + inherited) >= neurons:
         return Form()
     return Form(rank, blocks, inherited, is_short)
+
+
+def _is_dense_quicker(problem: Problem, samples: int) -> bool:
+    hidden, shapes = problem.layout.hidden, shapes_of(problem.layout, samples)
+    rows = problem.batch_size * max(math.prod(site.positions) for site in hidden)
+    is_few = rows < _FEW_ROWS and all(site.convolution is None for site in hidden)
+    cost, sides = _FAST_COST_ON_FEW_ROWS if is_few else _FAST_COST, [shapes[s.name] for s in hidden]
+    return sum(map(math.prod, sides)) < cost * sum(map(max, sides))
 
 
 def _earlier(problem: Problem, samples: int) -> tuple[int, int]:
@@ -120,15 +132,13 @@ def sampled_estimators(
     return found
 
 
-def tiled_matrices(layout: Layout, samples: int, key: PRNGKeyArray) -> list[Matrix]:
-    found: list[Matrix] = []
-    for number, site in enumerate(layout.hidden):
-        side = math.gcd(site.inputs, site.size)
-        grid = site.taps * site.inputs // side, site.size // side
-        tiles = circulants(
-            jax.random.fold_in(key, number), math.prod(grid), layout.neurons(side, samples)
+def rectangular_matrices(problem: Problem, samples: int, key: PRNGKeyArray) -> list[Matrix]:
+    shapes, weights = shapes_of(problem.layout, samples), weights_of(problem)
+    return [
+        rectangular(
+            jax.random.fold_in(key, number),
+            (shapes[site.name][0], shapes[site.name][1]),
+            is_orthogonal=weights[site.name].law == "orthogonal",
         )
-        found.append(
-            Tiled(jax.tree.map(lambda x, grid=grid: x.reshape(*grid, *x.shape[1:]), tiles))
-        )
-    return found
+        for number, site in enumerate(problem.layout.hidden)
+    ]

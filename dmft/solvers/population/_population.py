@@ -44,8 +44,8 @@ class Population(Model):
     """Its estimators say how its weights are held, and its interpreter how it is run.
 
     Its state is a dict of what it needs among: the `bases` of its low-rank matrices, the `recent`
-    examples and which of them are `counted`, the number of `draws` of noise so far, and every
-    example's `untrained` outputs.
+    examples and which of them are `counted`, batch norm's `running` statistics, the number of
+    `draws` of noise so far, and every example's `untrained` outputs.
     """
 
     equations: SaddlePoint
@@ -64,7 +64,8 @@ class Population(Model):
     @property
     def _is_centred(self) -> bool:
         """In the limit the untrained outputs are 0, so subtracting them removes only noise."""
-        return self.is_limit or self.problem.network._is_centred
+        network = self.problem.network
+        return network._is_centred_in_limit if self.is_limit else network._is_centred
 
     @property
     def _sampled(self) -> dict[str, Sampled]:
@@ -86,6 +87,8 @@ class Population(Model):
         )
         if layout.has_noise:
             own["draws"] = jnp.zeros((), jnp.int32)
+        if layout.running:
+            own["running"] = fresh_statistics(layout, self.network(own, jnp.zeros(1, int)).widening)
         if layout.has_batch_means:
             blank = jnp.zeros((REMEMBERED, *problem.example_shape)), jnp.zeros(REMEMBERED, bool)
             own |= zip(("recent", "counted"), blank, strict=True)
@@ -116,17 +119,21 @@ class Population(Model):
         batch = self.interpreter(
             problem.network, problem.layout, estimators, problem.inputs(rows), **more
         )
-        return self.with_bases(batch, model_state)
+        return self.with_state(batch, model_state)
 
-    def with_bases(self, batch: BatchNetwork, model_state: PyTree) -> BatchNetwork:
+    def with_state(self, batch: BatchNetwork, model_state: PyTree) -> BatchNetwork:
         bases, held = model_state["bases"], cast(dict[str, Sampled], batch.estimators)
         found = {
             n: dataclasses.replace(held[n], basis=bases[held[n].site.name]) for n in self._sampled
         }
+        batch = dataclasses.replace(batch, running=model_state.get("running"))
         return batch.with_estimators({**found})
 
     def enter(self, state: TrainState, batch: Batch) -> tuple["PopulationStep", TrainState]:
-        network = self.network(state.model_state, batch.indices, counted=batch.weights > 0)
+        counted = batch.weights > 0
+        if self.problem.layout.running and batch.kept is not None:  # as a script joins them
+            counted |= batch.kept > 0
+        network = self.network(state.model_state, batch.indices, counted=counted, is_training=True)
         network, name = network.prepared(), self.problem.layout.sites[0].name
         first, earlier = network.estimators[name], state.parameters[name]
         # Other terms, a user's too, act on all that was learned: none of it can be set aside.
@@ -259,7 +266,13 @@ class Population(Model):
 
 def examples_at_once(layout: Layout) -> int:
     """Each block of a record runs the recent examples again, so with them it is larger."""
-    return 256 if layout.is_flat else 1024
+    return 1024 if layout.has_batch_means else 256
+
+
+def fresh_statistics(layout: Layout, widening: float) -> Arrays:
+    """Return each batch norm's running mean of 0 and variance of 1."""
+    sizes = {name: round(size * widening**widens) for name, size, widens in layout.running}
+    return {name: jnp.stack([jnp.zeros(size), jnp.ones(size)]) for name, size in sizes.items()}
 
 
 class PopulationStep(BatchStep):
@@ -270,11 +283,15 @@ class PopulationStep(BatchStep):
     earlier: Float[Array, "example sample"] | None
 
     def network(self, model_state: PyTree) -> BatchNetwork:
-        network, own = self.population.with_bases(self.entered, model_state), self.population.seed
+        network, own = self.population.with_state(self.entered, model_state), self.population.seed
         if "draws" not in model_state:
             return network
         seed = jnp.array([own, model_state["draws"]], jnp.uint32)
         return dataclasses.replace(network, seed=seed).prepared()
+
+    def evaluated(self, model_state: PyTree) -> BatchNetwork:
+        network = self.population.with_state(self.entered, model_state)
+        return dataclasses.replace(network, is_training=False)
 
     def _forward(self, parameters: Arrays, model_state: PyTree) -> ForwardPass:
         return self.network(model_state).forward(parameters)
@@ -288,7 +305,8 @@ class PopulationStep(BatchStep):
         if info is not None:
             # Nothing is learned yet along a new direction, so the forward pass stays as it is.
             own = population.remember(population.grow(own, neurons, info.phase), self.batch)
-            neurons = dataclasses.replace(neurons, batch=population.with_bases(neurons.batch, own))
+            own = own | dict(running=neurons.running) if neurons.running else own
+            neurons = dataclasses.replace(neurons, batch=population.with_state(neurons.batch, own))
         signal, loss = signal_of(neurons.outputs)
         return Backpropagated(self.equations._gradient(neurons, signal), neurons.outputs, loss, own)
 

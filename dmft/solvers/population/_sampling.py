@@ -10,7 +10,7 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from ..._arrays import contract
-from ...estimators._matrices import Circulant
+from ...estimators._matrices import Circulant, Rectangular
 
 # Later coordinates of a Sobol sequence are no more even than plain noise.
 SOBOL_DIMENSIONS = 256
@@ -115,7 +115,19 @@ def circulants(key: PRNGKeyArray, count: int, samples: int) -> Circulant:
     return jax.vmap(lambda key: _circulant(key, samples))(jax.random.split(key, count))
 
 
-def _circulant(key: PRNGKeyArray, samples: int) -> Circulant:
+def rectangular(key: PRNGKeyArray, shape: tuple[int, int], *, is_orthogonal: bool) -> Rectangular:
+    key, *keys = jax.random.split(key, 3)
+    side = max(shape)
+
+    def with_inverse(key: PRNGKeyArray) -> Array:
+        order = jax.random.permutation(key, side)
+        return jnp.stack([order, jnp.zeros_like(order).at[order].set(jnp.arange(side))])
+
+    inward, outward = jax.vmap(with_inverse)(jnp.stack(keys))
+    return Rectangular(_circulant(key, side, is_orthogonal), inward, outward, shape)
+
+
+def _circulant(key: PRNGKeyArray, samples: int, is_orthogonal: bool = False) -> Circulant:
     """A stand-in for an S × S Gaussian matrix with entries of variance 1/S."""
     keys = jax.random.split(key, 4)
     count = samples // 2 + 1
@@ -124,7 +136,7 @@ def _circulant(key: PRNGKeyArray, samples: int) -> Circulant:
     real = np.zeros(count, bool)
     real[0], real[-1] = True, samples % 2 == 0 or count == 1
     phase = jnp.where(real, jnp.where(phase.real > 0, 1, -1), phase)
-    spectrum = magnitude * jnp.stack([phase.real, phase.imag])
+    spectrum = (1.0 if is_orthogonal else magnitude) * jnp.stack([phase.real, phase.imag])
     return Circulant(signs(keys[2], samples), spectrum, signs(keys[3], samples))
 
 

@@ -7,17 +7,19 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
 from ..._arrays import Arrays, Scalar
-from ...estimators._dense import Bias, Dense, Readout
+from ...estimators._dense import Bias, Dense, Projection, Readout
 from ...estimators._estimator import Estimator
-from ...networks._layout import Site, Survey, shapes_of
+from ...networks._layout import Layout, Site, shapes_of
+from ...networks._network import Stack
 from ...networks._operations import LAWS, Weights
+from ...networks._survey import survey
 from ...problem._problem import Problem
 from .._sharding import over_samples
 from ._sampling import SOBOL_DIMENSIONS, normal, quasi_normal
 
 
 def weights_of(problem: Problem) -> dict[str, Weights]:
-    return Survey(problem.network, problem.example_shape, problem.num_outputs).weights
+    return survey(problem.network, problem.example_shape, problem.num_outputs)[1]
 
 
 def random_vectors(problem: Problem) -> list[str]:
@@ -30,27 +32,41 @@ def random_vectors(problem: Problem) -> list[str]:
 def plain_normals(problem: Problem, width: int, key: PRNGKeyArray) -> Arrays:
     """Return independent standard normals for every array."""
     layout, shapes = problem.layout, shapes_of(problem.layout, width)
-    matrices, readout = layout.of_kind("input", "hidden"), layout.sites[-1]
+    matrices, ends = layout.of_kind("input", "hidden"), layout.of_kind("readout", "projection")
     *keys, bias_key, readout_key = jax.random.split(key, len(matrices) + 2)
-    names = [site.name for site in (*matrices, readout)]
-    found = {n: normal(k, *shapes[n]) for n, k in zip(names, [*keys, readout_key], strict=True)}
+    keys += [readout_key, *(jax.random.fold_in(readout_key, n) for n in range(1, len(ends)))]
+    names = [site.name for site in (*matrices, *ends)]
+    found = {name: normal(key, *shapes[name]) for name, key in zip(names, keys, strict=False)}
     vectors = random_vectors(problem)
-    ends = np.cumsum([0, *(shapes[name][0] for name in vectors)])
-    found |= zip(vectors, jnp.split(normal(bias_key, int(ends[-1])), ends[1:-1]), strict=False)
+    cuts = np.cumsum([0, *(shapes[name][0] for name in vectors)])
+    found |= zip(vectors, jnp.split(normal(bias_key, int(cuts[-1])), cuts[1:-1]), strict=False)
     found = over_samples(found)
-    if readout.bias is not None:
-        found[readout.bias] = normal(jax.random.fold_in(bias_key, 1), readout.size)
+    for number, name in enumerate(_fixed_vectors(layout), 1):
+        found[name] = normal(jax.random.fold_in(bias_key, number), *shapes[name])
     return found
+
+
+def _fixed_vectors(layout: Layout) -> list[str]:
+    """Name the arrays that have no axis that widens, such as the outputs' bias."""
+    ends = [site for site in layout.sites if site.kind in ("readout", "projection")]
+    names = [site.bias for site in ends] + [site.name for site in layout.of_kind("fixed")]
+    return [name for name in dict.fromkeys(names) if name is not None]
 
 
 def quasi_normals(problem: Problem, width: int, key: PRNGKeyArray) -> Arrays:
     """As `plain_normals`, with Sobol points for each neuron's first weights, bias and readout."""
     weights_key, sobol_key, plain_key = jax.random.split(key, 3)
-    found, (first, *_, last) = plain_normals(problem, width, weights_key), problem.layout.sites
-    count = found[first.name].shape[-1]
-    names = [n for n in (*first.names, last.name) if n in found and found[n].shape[-1] == count]
+    layout, found = problem.layout, plain_normals(problem, width, weights_key)
+    if not layout.of_kind("input"):  # a recurrent matrix may read the data too
+        return found
+    first, last = layout.of_kind("input")[0], layout.sites[layout.last]
+    count, wanted = found[first.name].shape[-1], dict.fromkeys((*first.names, last.name))
+    names = [name for name in wanted if name in found and found[name].shape[-1] == count]
     ends = np.cumsum([found[name].size // count for name in names]).tolist()
     points = quasi_normal(sobol_key, min(ends[-1], SOBOL_DIMENSIONS), count)
+    if not isinstance(problem.network, Stack):
+        # Neighbouring points repel each other at any width, which would bias a head or a gate.
+        points = jax.random.permutation(jax.random.fold_in(sobol_key, 1), points, axis=1)
     points = over_samples(
         jnp.concatenate([points, normal(plain_key, ends[-1] - len(points), count)])
     )
@@ -66,26 +82,30 @@ def noise_seed(problem: Problem, key: PRNGKeyArray) -> UInt32[Array, ""] | None:
 
 def scale_of(site: Site, weights: Weights) -> Scalar:
     """Return the array's own scale, and for a matrix 1/√fan-in at the base width."""
-    is_matrix = weights.name == site.name and site.kind != "vector"
+    is_matrix = weights.name == site.name and site.kind not in ("vector", "fixed")
     return jnp.asarray(weights.scale * (site.taps * site.inputs) ** (-0.5 * is_matrix), float)
 
 
 def dense_estimators(problem: Problem, width: int, normals: Arrays) -> dict[str, Estimator]:
     """Hold entry by entry each array that has `normals`, and each vector that needs none."""
     layout, weights, shapes = problem.layout, weights_of(problem), shapes_of(problem.layout, width)
-    widening = width / layout.base_width
+    widening, fixed = width / layout.base_width, _fixed_vectors(layout)
     found: dict[str, Estimator] = {}
     for site, name in ((one, name) for one in layout.sites for name in one.names):
         if name in found or (name not in normals and len(shapes[name]) > 1):
             continue
-        values = LAWS[weights[name].law](normals.get(name, jnp.zeros(shapes[name])))
+        law, draws = weights[name].law, normals.get(name, jnp.zeros(shapes[name]))
+        values = law(draws) if callable(law) else LAWS[law](draws)
         scales = scale_of(site, weights[name]), jnp.asarray(weights[name].init, float)
-        if name == site.bias and site.kind == "readout":  # it has no axis that widens
-            found[name] = Bias(*scales, values * widening**-0.5, 1.0)
+        if name in fixed:  # if it is random, it shrinks as a bias does with its layer's fan-in
+            is_random = law != "constant" and not callable(law)
+            found[name] = Bias(*scales, values * widening ** (-0.5 * is_random), 1.0)
         elif values.ndim == 1:
             found[name] = Bias(*scales, values, widening)
         elif site.kind == "readout":
             found[name] = Readout(*scales, values.T, widening)
+        elif site.kind == "projection":
+            found[name] = Projection(*scales, values, widening)
         else:
             fan = widening if site.kind == "hidden" else 1.0
             found[name] = Dense(*scales, values, widening, fan, site.convolution)
