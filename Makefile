@@ -33,8 +33,9 @@ docs: $(INSTALLED)-docs
 notebooks: $(INSTALLED)-test $(INSTALLED)-docs
 	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
-benchmark: $(INSTALLED)-torch
-	for name in device first_answer one_layer depth real_sizes width adam gradients scale memory capacity; do $(BIN)/python -m benchmarks.$$name || exit; done
+benchmark: $(INSTALLED)-test $(INSTALLED)-torch
+	$(BIN)/pytest -m "not exhaustive" --default-compiler $(REFERENCES)
+	for name in device first_answer one_layer depth real_sizes modules width adam gradients scale memory capacity; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dmft needs Python 3.11 or later: run make PYTHON=path/to/python")'

@@ -139,7 +139,9 @@ def _mismatch(*passes: tuple[Pass, Pass]) -> str:
             )
         floor = 1e-5 * max(map(np.linalg.norm, other[1].values()))
         for name, slope in reversed(other[1].items()):
-            if differs(own[1].get(name, 0 * slope), slope, up[1][name] - down[1][name], float(floor)):
+            if differs(
+                own[1].get(name, 0 * slope), slope, up[1][name] - down[1][name], float(floor)
+            ):
                 return (
                     f"Cannot map `{name}`: in {mode} mode its gradient is "
                     f"{'not that of backpropagation' if slope.any() else 'zero'}. Look there and "

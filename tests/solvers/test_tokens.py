@@ -12,7 +12,7 @@ from cases import ENDS, ONE_NETWORK, rms
 import dmft
 from dmft.layers import gated, group_norm, rms_norm
 from dmft.problem._assembly import assemble
-from dmft.solvers.population._sampling import rectangular
+from dmft.solvers.population._sampling import rectangulars
 from dmft.solvers.population._weights import plain_normals
 
 slow = pytest.mark.slow
@@ -123,7 +123,9 @@ def test_a_file_holds_the_network_whole_and_methods_go_by_position(tmp_path):
 @pytest.mark.parametrize("shape", [(300, 900), (800, 200)])
 def test_a_rectangular_matrix_has_a_gaussian_ones_moments_under_a_pattern(shape):
     """The pattern is on the neurons, as a GRU's gates are. A circulant's corner would fail."""
-    matrix = jax.jit(lambda key: rectangular(key, shape, is_orthogonal=False))(jax.random.key(0))
+    matrix = jax.jit(lambda key: rectangulars(key, [(5, 7), shape], [False] * 2)[1])(
+        jax.random.key(0)
+    )
     fast, back = jax.jit(lambda m: (m.apply(jnp.eye(shape[0])), m.transpose(jnp.eye(shape[1]))))(
         matrix
     )

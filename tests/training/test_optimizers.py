@@ -139,7 +139,8 @@ def test_the_global_norm_is_the_one_that_the_tangent_kernel_is_made_of():
     """A tiny step along the clipped gradient lowers the loss by its rate × the gradient's norm."""
     network, (task,) = dmft.MLP(depth=2, richness=0, bias_scale=0.5), random_tasks((4,))
     training = under_mup(optax.chain(optax.clip_by_global_norm(0.01), optax.sgd(1.0)), steps=1)
-    solution = dmft.solve(network, task, training, SMALL, record=dmft.Record(kernels=True))
+    dense = dmft.Causal(samples=128, replicas=2, blocks=1)  # blocks only sample the norm's sum
+    solution = dmft.solve(network, task, training, dense, record=dmft.Record(kernels=True))
     signal, own = task.y[:, 0] / 4, solution.replicas
     norms = np.sqrt(np.einsum("i,rij,j->r", signal, own.ntk[:, 0], signal))
     np.testing.assert_allclose(own.outputs[:, 1, :, 0] @ signal, 0.01 * norms, rtol=1e-3)
@@ -149,8 +150,7 @@ def test_the_global_norm_is_the_one_that_the_tangent_kernel_is_made_of():
 def test_sgd_under_mup_is_plain_descent():
     problem = plain.NETWORK, plain.TASKS
     descent = dmft.GradientDescent(learning_rate=0.3, momentum=0.5, steps=10, layer_rates=[1] * 3)
-    # With so few samples plain descent is dense too. A low rank would differ by its truncation.
-    dense = dmft.Causal(samples=128, replicas=2)
+    dense = dmft.Causal(samples=128, replicas=2, blocks=1)
     found, expected = (
         dmft.solve(*problem, training, dense, record=ENDS).outputs
         for training in (under_mup(optax.sgd(0.3, momentum=0.5)), descent)

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
@@ -20,7 +19,7 @@ from ...networks._layout import BLOCKS, shapes_of
 from ...problem._problem import Problem
 from ...problem._training import GradientDescent
 from ...results._estimate import WIDTH_RATIO
-from ._sampling import rectangular
+from ._sampling import rectangulars
 from ._weights import scale_of, weights_of
 
 _RANK = 64  # where the features have far more directions, unless the samples are very many
@@ -132,13 +131,8 @@ def sampled_estimators(
     return found
 
 
-def rectangular_matrices(problem: Problem, samples: int, key: PRNGKeyArray) -> list[Matrix]:
+def rectangular_matrices(problem: Problem, samples: int, key: PRNGKeyArray) -> Sequence[Matrix]:
     shapes, weights = shapes_of(problem.layout, samples), weights_of(problem)
-    return [
-        rectangular(
-            jax.random.fold_in(key, number),
-            (shapes[site.name][0], shapes[site.name][1]),
-            is_orthogonal=weights[site.name].law == "orthogonal",
-        )
-        for number, site in enumerate(problem.layout.hidden)
-    ]
+    names = [site.name for site in problem.layout.hidden]
+    sides = [(shapes[name][0], shapes[name][1]) for name in names]
+    return rectangulars(key, sides, [weights[name].law == "orthogonal" for name in names])

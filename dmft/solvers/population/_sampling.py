@@ -1,6 +1,7 @@
 """The base noise. It is drawn in float32 and then cast, so a key means the same in float64."""
 
 import pathlib
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -115,29 +116,42 @@ def circulants(key: PRNGKeyArray, count: int, samples: int) -> Circulant:
     return jax.vmap(lambda key: _circulant(key, samples))(jax.random.split(key, count))
 
 
-def rectangular(key: PRNGKeyArray, shape: tuple[int, int], *, is_orthogonal: bool) -> Rectangular:
-    key, *keys = jax.random.split(key, 3)
-    side = max(shape)
+def rectangulars(
+    key: PRNGKeyArray, shapes: Sequence[tuple[int, int]], are_orthogonal: Sequence[bool]
+) -> list[Rectangular]:
+    """They share one draw and one sort, each of which compiles slowly."""
+    sides = np.array([max(shape) for shape in shapes])
+    draws = jax.random.uniform(key, (len(sides), 6, sides.max()), jnp.float32)
+    lengths = np.stack([sides, sides, sides // 2 + 1], axis=1)[..., None]
+    orders = jnp.argsort(jnp.where(np.arange(sides.max()) < lengths, draws[:, :3], 2))
+    both = jnp.stack([orders[:, :2], jnp.argsort(orders[:, :2])], axis=2)
+    found = []
+    for n, side in enumerate(sides.tolist()):
+        count, flips = side // 2 + 1, jnp.where(draws[n, 4:, :side] < 0.5, 1.0, -1.0).astype(float)
+        magnitude = jnp.asarray(_quarter_circle(count), float)[orders[n, 2, :count]]
+        spectrum = _spectrum(1.0 if are_orthogonal[n] else magnitude, draws[n, 3, :count], side)
+        square = Circulant(flips[0], spectrum, flips[1])
+        found.append(Rectangular(square, both[n, 0, :, :side], both[n, 1, :, :side], shapes[n]))
+    return found
 
-    def with_inverse(key: PRNGKeyArray) -> Array:
-        order = jax.random.permutation(key, side)
-        return jnp.stack([order, jnp.zeros_like(order).at[order].set(jnp.arange(side))])
 
-    inward, outward = jax.vmap(with_inverse)(jnp.stack(keys))
-    return Rectangular(_circulant(key, side, is_orthogonal), inward, outward, shape)
-
-
-def _circulant(key: PRNGKeyArray, samples: int, is_orthogonal: bool = False) -> Circulant:
+def _circulant(key: PRNGKeyArray, samples: int) -> Circulant:
     """A stand-in for an S × S Gaussian matrix with entries of variance 1/S."""
     keys = jax.random.split(key, 4)
     count = samples // 2 + 1
     magnitude = jax.random.permutation(keys[0], jnp.asarray(_quarter_circle(count), float))
-    phase = jnp.exp(2j * np.pi * jax.random.uniform(keys[1], (count,), jnp.float32).astype(float))
-    real = np.zeros(count, bool)
-    real[0], real[-1] = True, samples % 2 == 0 or count == 1
-    phase = jnp.where(real, jnp.where(phase.real > 0, 1, -1), phase)
-    spectrum = (1.0 if is_orthogonal else magnitude) * jnp.stack([phase.real, phase.imag])
+    spectrum = _spectrum(magnitude, jax.random.uniform(keys[1], (count,), jnp.float32), samples)
     return Circulant(signs(keys[2], samples), spectrum, signs(keys[3], samples))
+
+
+def _spectrum(
+    magnitude: Array | float, turns: Float[Array, " frequency"], samples: int
+) -> Float[Array, "2 frequency"]:
+    phase = jnp.exp(2j * np.pi * turns.astype(float))
+    real = np.zeros(len(turns), bool)
+    real[0], real[-1] = True, samples % 2 == 0 or len(turns) == 1
+    phase = jnp.where(real, jnp.where(phase.real > 0, 1, -1), phase)
+    return magnitude * jnp.stack([phase.real, phase.imag])
 
 
 def _quarter_circle(count: int) -> np.ndarray:
