@@ -1,6 +1,7 @@
 """What a gradient costs in time and memory, and how biased it is in arrays under ReLU."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -99,12 +100,13 @@ def measure_schedule(arrays: list, activation: str) -> Timing:
 def memory() -> None:
     arrays, rows = paper_arrays(), []
     tasks, solver = [dmft.Task(x, y) for x, y in arrays], dmft.Causal(samples=4096, replicas=1)
-    gradient = jax.jit(jax.grad(functools.partial(descent, tasks, solver, activation="tanh")))
-    for steps in (2000, 32000):
+    for depth, steps in itertools.product((1, 2), (2000, 32000)):
+        loss = functools.partial(descent, tasks, solver, activation="tanh", depth=depth)
+        gradient = jax.jit(jax.grad(loss))
         compiled = gradient.lower(jnp.full(steps, 0.25), jax.random.key(0)).compile()
         size = compiled.memory_analysis().temp_size_in_bytes / 1e6
-        rows.append([f"{steps:,}", f"{size:.0f}", f"{size / steps**0.5:.2f}"])
-    show("Reverse mode's buffers, 4,096 samples", ["steps", "MB", "MB / √steps"], rows)
+        rows.append([f"{depth}", f"{steps:,}", f"{size:.0f}", f"{size / steps**0.5:.2f}"])
+    show("Reverse mode's buffers, 4,096 samples", ["depth", "steps", "MB", "MB / √steps"], rows)
     found = isolated(measure_schedule, arrays, "relu")
     show(
         "A 2,000-step schedule with ReLU and 2 × 4,096 samples",

@@ -45,7 +45,7 @@ FEATURES = {
     "`CNN`": dict(network=GAUSSIAN),
     "`ResNet`, batch norm and max-pooling": dict(network=dmft.ResNet(depth=3)),
     "`StandardMLP`": dict(network=dmft.StandardMLP(width=4)),
-    "your own `Network`": dict(network=Written()),
+    "`Transformer`, `RNN`, a module, or your own `Network`": dict(network=Written()),
     "your own `Layer`": dict(network=dmft.MLP(depth=2, layer=Product())),
     "minibatches, `momentum`, `pull` and `stop_loss`": dict(
         batch_size=1, momentum=0.5, pull=0.1, stop_loss=0.1

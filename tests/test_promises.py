@@ -77,3 +77,14 @@ def test_each_kind_of_state_of_version_2_goes_on_as_it_did_also_when_saved_again
     for one in (start, dmft.Solution.load(tmp_path / "new.nc")):
         found = runpy.run_path(str(STATES / "program.py"))["numbers"](kind, one)
         np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["low_rank", "recurrent"])
+def test_each_kind_of_state_of_version_4_goes_on_as_it_did(kind, tmp_path):
+    folder = STORED / "states_v4"
+    (tmp_path / "a.nc").write_bytes(lzma.decompress((folder / f"{kind}.nc.xz").read_bytes()))
+    start = dmft.Solution.load(tmp_path / "a.nc")
+    found = runpy.run_path(str(folder / "program.py"))["numbers"](kind, start)
+    expected = json.loads((folder / "numbers.json").read_text())[kind]
+    np.testing.assert_allclose(found, expected, atol=1e-4)

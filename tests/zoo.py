@@ -99,6 +99,7 @@ def masked_encoder():
         return self.head(self.block(tokens, src_key_padding_mask=padding)[:, 0])
 
     block = nn.TransformerEncoderLayer(8, 2, 12, dropout=0.0, batch_first=True)
+    block = nn.TransformerEncoder(block, 2, enable_nested_tensor=False)
     first = nn.Parameter(torch.zeros(1, 1, 8))
     return Module(forward, embed=nn.Embedding(6, 8), first=first, block=block, head=nn.Linear(8, 3))
 

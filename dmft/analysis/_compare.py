@@ -62,7 +62,7 @@ def compare(
     tasks: Task | Sequence[Task],
     training: Training,
     *,
-    widths: Sequence[int] = (64, 256, 1024),
+    widths: Sequence[int] | None = None,
     replicas: int = 16,
     outputs: Mapping[int, Any] | None = None,
     solver: Solver | None = None,
@@ -77,7 +77,7 @@ def compare(
         network: the network.
         tasks: a Task, or a list of them.
         training: a `GradientDescent` or a `GradientFlow`.
-        widths: the widths to try.
+        widths: the widths to try. By default 64, 256 and 1,024; or 1, 4 and 16 times a module's.
         replicas: the networks at each width.
         outputs: your own networks' outputs, in place of those trained here: for each width an
             array [seed, time, example, output], at the times that `record` keeps.
@@ -88,6 +88,10 @@ def compare(
     Returns:
         The gap at each width, the rate at which it falls, and all the Solutions.
     """
+    if widths is None:
+        multiple = getattr(network, "width_multiple", 1)
+        least = multiple if getattr(network, "_is_code", False) else -(-64 // multiple) * multiple
+        widths = least, 4 * least, 16 * least
     widths = tuple(as_int(width, "widths") for width in np.ravel(list(outputs or ()) or widths))
     if not widths or len(set(widths)) < len(widths):
         raise ValueError(f"`widths` must list at least one width, each once, not {widths}")

@@ -89,6 +89,11 @@ def _written(
     return jnp.concatenate([part for part in parts if part.size], dim)
 
 
+def _unfolded(x: Array, dim: int, size: int, step: int) -> Array:
+    room = x.shape[dim] - size + 1
+    return jnp.stack([_sliced(x, dim, first, first + room, step) for first in range(size)], -1)
+
+
 def _squeezed(x: Array, dim: Any = None) -> Array:
     axes = range(x.ndim) if dim is None else np.atleast_1d(dim).tolist()
     return x.squeeze([axis for axis in axes if x.ndim and x.shape[axis] == 1])
@@ -315,6 +320,7 @@ OPERATORS |= dict(
     repeat=jnp.tile,
     flip=jnp.flip,
     slice=_sliced,
+    unfold=_unfolded,
     select=lambda x, dim, index: jax.lax.index_in_dim(x, index, dim % x.ndim, keepdims=False),
     slice_scatter=_written,
     select_scatter=lambda x, new, dim, index: _written(

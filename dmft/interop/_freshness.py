@@ -79,7 +79,6 @@ def check_independent(matrices: dict[str, np.ndarray]) -> None:
             square = min(1, (a @ b) ** 2 / (a @ a * (b @ b) + 1e-300))
             if len(a) > 7 and betaincc(0.5, (len(a) - 1) / 2, square) < _CHANCE / len(pairs):
                 raise not_fresh(
-                    f"`{name}` and `{other_name}` are alike, as if one were copied from the other "
-                    "or both were drawn with one key",
+                    f"`{name}` and `{other_name}` are alike, as if both were drawn with one key",
                     other_name,
                 )

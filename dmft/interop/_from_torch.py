@@ -240,8 +240,8 @@ class _TorchSource(Source):
             elif "batch_norm" in name:
                 layer = named.get(node.args[3], "").rpartition(".")[0] or None
                 known[node] = _batch_norm(layer, *arguments), None, None
-            elif name == "as_strided":
-                known[node] = _strided(node, arguments[0])
+            elif name == "as_strided" and tuple(arguments[1]) == arguments[0].shape:
+                known[node] = arguments[0]  # it only gets another order in memory
             elif name in OPERATORS:
                 known[node] = OPERATORS[name](*arguments, **options)
             else:
@@ -320,19 +320,12 @@ def _batch_norm(layer: str | None, x: Array, gain: Any, shift: Any, *rest: Any) 
     return x if shift is None else x + shift.reshape(shape)
 
 
-def _strided(node: Any, x: Array) -> Array:
-    """PyTorch gives a result another order in memory by this. The check shows any other use."""
-    return x.reshape(node.args[1])
-
-
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     import torch
     from torch._decomp import core_aten_decompositions, get_decompositions
 
-    names = (
-        "native_layer_norm native_group_norm native_dropout mv dot glu unfold upsample_nearest2d"
-    )
+    names = "native_layer_norm native_group_norm native_dropout mv dot glu upsample_nearest2d"
     more = get_decompositions([getattr(torch.ops.aten, name) for name in names.split()])
     table = dict(core_aten_decompositions()) | more
     return {
@@ -354,12 +347,17 @@ def _one_example_mode() -> Any:
             x, weight, bias, mean, variance, is_training, o["momentum"], o["eps"], False
         )
 
+    def one_hot(tensor: Any, num_classes: int) -> Any:
+        return (tensor[..., None] == torch.arange(num_classes)).long()
+
     class OneExample(torch.overrides.TorchFunctionMode):
         def __torch_function__(
             self, function: Any, types: Any, given: Any = (), options: Any = None
         ) -> Any:
             if function is torch.nn.functional.batch_norm:  # which refuses a lone example
                 function = batch_norm
+            elif function is torch.nn.functional.one_hot:  # which reads the values, to check them
+                function = one_hot
             elif (
                 function in (torch.squeeze, torch.Tensor.squeeze)
                 and len(given) == 1

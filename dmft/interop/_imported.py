@@ -142,9 +142,7 @@ class ImportedNetwork(Network):
             check_tokens(x, self._vocabulary)
 
     def _arrays_of(self, parameter: str) -> list[str]:
-        matrices = self._traced.programs[1].matrices
-        found = [name for name, matrix in matrices.items() if matrix.parameter == parameter]
-        return found or [parameter] * (parameter in self._traced.shapes)
+        return self._traced.programs[1].arrays_of(parameter)
 
     def _held(self, parameters: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return the module's arrays in the shapes in which dmft draws them."""

@@ -83,6 +83,7 @@ class Program:
         self.layers: list[int] = []
         self.running: dict[str, tuple[int, bool]] = {}
         self.matrices: dict[str, Matrix] = {}
+        self.vocabulary = 0  # of the tables in which the data is looked up
         self._steps: list[Step] = []
         self._features: set[Value] = set()
         self._waiting: list[Node] = []
@@ -103,6 +104,11 @@ class Program:
         for step in self._steps:
             step(ops, known)
         return known[self.result]
+
+    def arrays_of(self, parameter: str) -> list[str]:
+        """Name the arrays that a parameter has become."""
+        found = [name for name, matrix in self.matrices.items() if matrix.parameter == parameter]
+        return found or [parameter] * any(site.name == parameter for site in self.sites)
 
     def _with_crossings(self, nodes: list[Node]) -> list[Node]:
         """Mark where a learned value without copies, such as PReLU's slope, meets the neurons."""
@@ -190,6 +196,8 @@ class Program:
                 f"Cannot map `{matrix.parameter}`: it is also used transposed, which only a head "
                 "may do, with the matrix of the embedding"
             )
+        if matrix.is_lookup and role.is_batched:
+            self.vocabulary = max(self.vocabulary, len(matrix.entries))
         rows, is_fed = value.shape[0], kind == "input" and role.after is not None
         self._site(kind, matrix.name, *matrix.entries.shape, rows, is_fed)
 

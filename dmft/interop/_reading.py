@@ -1,5 +1,6 @@
 """From what a library's reader offers to a network: trace, widen, find the laws, and check."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -41,7 +42,12 @@ def imported(
     layout = _layout(programs, bool(noise), not all(role.is_hidden for role in noise))
 
     used = _used_parameters(source, programs[1])
-    laws = laws_of(used, source.library, init)
+    clones = {} if isinstance(init, str) else _clones(used, programs[1])
+    laws = laws_of({n: own for n, own in used.items() if n not in clones}, source.library, init)
+    laws = {name: laws[clones.get(name, name)] for name in used}
+    arrays = programs[1].arrays_of
+    pairs = (zip(arrays(name), arrays(first), strict=True) for name, first in clones.items())
+    layout = dataclasses.replace(layout, clones=tuple(itertools.chain(*pairs)))
     source.check_fresh(init)
     _check_laws(programs[1], used, laws)
     shapes = {name: own.values.shape for name, own in used.items()}
@@ -49,7 +55,6 @@ def imported(
     fixed = {name: law.fixed for name, law in laws.items() if law.fixed is not None}
     traced = Traced(programs, layout, shapes, fixed, private, mixed, nodes)
     ends = np.cumsum([0, *(head.size for head in heads)]).tolist()
-    tables = [len(m.entries) for m in programs[1].matrices.values() if m.is_lookup]
     network = ImportedNetwork(
         layout.base_width,
         tuple(tuple(range(*pair)) for pair in itertools.pairwise(ends)),
@@ -58,7 +63,7 @@ def imported(
         traced,
         source.shape,
         source.has_tokens,
-        max(tables, default=None),
+        programs[1].vocabulary or None,
     )
     return checked(network, source, is_plain=all(n.name != "stop_gradient" for n in nodes))
 
@@ -146,6 +151,21 @@ def _used_parameters(source: Source, program: Program) -> dict[str, Parameter]:
             role = "bias" if is_bias else "matrix" if usual else None
             sizes = siblings[0] if is_bias and siblings else (usual or last, last)
             found[name] = Parameter(values, role, sizes, None, usual)
+    return found
+
+
+def _clones(used: dict[str, Parameter], program: Program) -> dict[str, str]:
+    """Pair each random parameter with an earlier one that it equals, and that is used alike.
+
+    `TransformerEncoder`, for one, makes its layers by copying.
+    """
+    firsts: dict[object, str] = {}
+    uses = {site.name: (site.kind, site.inputs, site.size) for site in reversed(program.sites)}
+    found = {}
+    for name, own in used.items():
+        key = own.values.tobytes(), own.values.shape, *(uses[n] for n in program.arrays_of(name))
+        if np.ptp(own.values) and (first := firsts.setdefault(key, name)) != name:
+            found[name] = first
     return found
 
 

@@ -29,7 +29,7 @@ def as_standard(
         return None
     if [(s.inputs, s.size) for s in matrices] != wanted or [s.size for s in biases] != sizes[1:]:
         return None
-    if len(network.heads) > 1 or len(sites) != len(traced.shapes):
+    if len(network.heads) > 1 or layout.clones or len(sites) != len(traced.shapes):
         return None
 
     def has_laws(weight: float, bias: float, law: str) -> bool:

@@ -55,6 +55,7 @@ class Layout:
         unit: what the width must be a multiple of. So many neurons are a fair sample of all.
         running: the name and size of each batch norm's running statistics, and if they widen.
         has_shared_noise: whether some noise is alike for all neurons, and so never averages out.
+        clones: each array that starts as a copy of another, with that one's name.
     """
 
     sites: tuple[Site, ...]
@@ -67,6 +68,7 @@ class Layout:
     unit: int = 1
     running: tuple[tuple[str, int, bool], ...] = ()
     has_shared_noise: bool = False
+    clones: tuple[tuple[str, str], ...] = ()
 
     def of_kind(self, *kinds: str) -> list[Site]:
         """Return the first use of each array of these kinds."""
@@ -107,6 +109,10 @@ class Layout:
     def neurons(self, size: int, width: int) -> int:
         """Return how many a vector of this size has, in a network of this width."""
         return size * width // self.base_width
+
+    def original(self, name: str) -> str:
+        """Name the array whose draw this one starts from."""
+        return dict(self.clones).get(name, name)
 
     def narrowest(self, width: int) -> int:
         """Return the fewest neurons that a hidden layer has."""

@@ -29,7 +29,7 @@ PUBLISHED = {
 SOLVERS = sized(
     options,
     [dict(width=400, replicas=2)],
-    [dict(width=400, replicas=3), dict(width=math.inf, samples=800, replicas=2)],
+    [dict(width=400, replicas=3), dict(width=math.inf, samples=800, replicas=4)],
     [dict(width=400, replicas=10), dict(width=math.inf, samples=3200, replicas=10)],
 )
 
@@ -46,12 +46,11 @@ for solver in SOLVERS:
     found = dmft.studies.run(study | dict(solver=solver), folder)
     for number, case in enumerate(found["case"].values):
         (scenario, method), solution = case.split(": "), dmft.studies.solution(folder, number)
-        # Each replica's own accuracy, as the published runs were scored.
-        own = 100 * np.asarray(solution.replicas.test_accuracy[:, -1]).mean(axis=1)
+        # The limit's error bar includes the bias of its finitely many samples.
+        score = solution.estimate(lambda one: 100 * one.test_accuracy[-1].mean())
         rows.append(
             dict(scenario=scenario, method=method, width=solver["width"])
-            | dict(accuracy=own.mean(), stderr=own.std(ddof=1) / len(own) ** 0.5)
-            | dict(pooled=100 * solution.test_accuracy[-1].mean())
+            | dict(accuracy=float(score), stderr=float(score.stderr))
             | dict(published=PUBLISHED[method][SCENARIOS.index(scenario)])
         )
 

@@ -191,7 +191,7 @@ def test_equinox_modules_are_read_or_refused():
     )
     assert found["embed.weight"] == "input and readout" and found["cell.weight_hh"] == "hidden"
     with pytest.raises(ValueError, match=r"\[1\].weight` and `layers\[2\].weight` are alike"):
-        dmft.from_equinox(eqx.tree_at(lambda m: m.layers[2], mlp, mlp.layers[1]))
+        dmft.from_equinox(eqx.tree_at(lambda m: m.layers[2].weight, mlp, mlp.layers[1].weight.T))
     with pytest.raises(ValueError, match=r"`layers\[0\]`: it has state"):
         dmft.from_equinox(nn.Sequential([nn.BatchNorm(5, "batch", mode="batch")]), np.ones(5))
 

@@ -1,5 +1,6 @@
 """A PyTorch module is solved as the network that it is, and widened as μP widens it."""
 
+import copy
 import dataclasses
 import json
 import runpy
@@ -171,6 +172,21 @@ def test_the_limit_goes_on_through_a_file_with_methods_and_predicts(zoo, torch, 
     assert rms(later.outputs[-1], whole.outputs[-1]) < 0.05 * rms(
         whole.outputs[-1], whole.outputs[1]
     )
+
+
+@pytest.mark.parametrize("solver", [ONE, dmft.Causal(samples=64, replicas=1, blocks=2)])
+def test_layers_that_are_copies_start_alike(zoo, torch, solver):
+    """The two branches then cancel, at any width."""
+    nn = torch.nn
+    layers = dict(a=nn.Linear(5, 8), b=nn.Linear(8, 8), head=nn.Linear(8, 1, bias=False))
+    model = zoo.Module(lambda m, x: m.head(m.b(h := m.a(x).tanh()) - m.c(h)), **layers)
+    model.c = copy.deepcopy(model.b)
+    training, task = (
+        dmft.GradientDescent(learning_rate=1, steps=1),
+        dmft.Task(np.eye(5), np.ones(5)),
+    )
+    outputs = dmft.solve(dmft.from_torch(model), task, training, solver, record=ENDS).outputs
+    assert rms(outputs[0]) < 1e-6 < 0.1 < rms(outputs[1])
 
 
 def test_training_can_be_differentiated(zoo, torch):

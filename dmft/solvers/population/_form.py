@@ -135,4 +135,5 @@ def rectangular_matrices(problem: Problem, samples: int, key: PRNGKeyArray) -> S
     shapes, weights = shapes_of(problem.layout, samples), weights_of(problem)
     names = [site.name for site in problem.layout.hidden]
     sides = [(shapes[name][0], shapes[name][1]) for name in names]
-    return rectangulars(key, sides, [weights[name].law == "orthogonal" for name in names])
+    drawn = rectangulars(key, sides, [weights[name].law == "orthogonal" for name in names])
+    return [drawn[names.index(problem.layout.original(name))] for name in names]

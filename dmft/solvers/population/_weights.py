@@ -94,7 +94,7 @@ def dense_estimators(problem: Problem, width: int, normals: Arrays) -> dict[str,
     for site, name in ((one, name) for one in layout.sites for name in one.names):
         if name in found or (name not in normals and len(shapes[name]) > 1):
             continue
-        law, draws = weights[name].law, normals.get(name, jnp.zeros(shapes[name]))
+        law, draws = weights[name].law, normals.get(layout.original(name), jnp.zeros(shapes[name]))
         values = law(draws) if callable(law) else LAWS[law](draws)
         scales = scale_of(site, weights[name]), jnp.asarray(weights[name].init, float)
         if name in fixed:  # if it is random, it shrinks as a bias does with its layer's fan-in
