@@ -18,6 +18,7 @@ from dmft.problem._assembly import assemble
 from ._harness import ENDS, run_parts, show
 
 STEPS, BATCH = 40, 32
+RATES = {1: 1.0, 2: 0.5, 4: 0.1}  # by depth. At 4 layers, 0.25 is chaotic on digits and MNIST.
 ADAM = optax.adam(0.03, eps=1e-3)
 
 
@@ -34,7 +35,7 @@ def tasks_of(name: str) -> list[dmft.Task]:
 
 
 def problem(name: str, depth: int, is_adam: bool) -> tuple:
-    rule = dict(optimizer=dmft.MuP(ADAM)) if is_adam else dict(learning_rate=1 / depth)
+    rule = dict(optimizer=dmft.MuP(ADAM)) if is_adam else dict(learning_rate=RATES[depth])
     training = dmft.GradientDescent(
         steps=STEPS, batch_size=BATCH, seed=0, loss="cross_entropy", **rule
     )
@@ -47,7 +48,7 @@ def bare_network(setting: tuple, width: int) -> Callable[[jax.Array], jax.Array]
     x, y = laid_out.x, laid_out.y
     rows = jnp.array([[laid_out.minibatch(p, s).indices for s in range(STEPS)] for p in range(2)])
     is_adam = setting[2].optimizer is not None
-    optimizer = ADAM if is_adam else optax.sgd(1 / depth)
+    optimizer = ADAM if is_adam else optax.sgd(RATES[depth])
     units = [1.0, *[width**-0.5] * (depth - 1), 1.0]  # of a raw weight, in unit coordinates
 
     def outputs(weights: list, x: jax.Array) -> jax.Array:

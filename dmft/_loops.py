@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Bool, Int, PyTree
 
 from ._arrays import is_eager
@@ -111,3 +112,14 @@ def lean_scan(
 
     carry, results = jax.lax.scan(jax.checkpoint(run, prevent_cse=False), carry, order)
     return carry, jax.tree.map(lambda x: x.reshape(order.size, *x.shape[2:])[:count], results)
+
+
+def without_dead_code(function: Callable[[PyTree], PyTree], arrays: PyTree) -> PyTree:
+    """Return `function(arrays)`, less the work whose results are unused.
+
+    JAX removes that by itself, but not within a `while_loop`; and XLA leaves it in an inner loop.
+    """
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(arrays)
+    needed, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    results = jax.core.eval_jaxpr(needed, traced.consts, *jax.tree.leaves(arrays))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

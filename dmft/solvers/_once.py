@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import jax
 from jaxtyping import PRNGKeyArray
@@ -44,7 +45,9 @@ def solve_once(
         shapes, marks, notes, size = planned(settings, record)
         policy = policy_of(derivative, solver, shapes, record)
         work = work_of(solver, shapes, record, marks)
-        if found := _solved_eagerly(settings, record, marks, key, work, monitor):
+        with _one_blas_thread() if solver._trains_as_it_draws(shapes, record) else nullcontext():
+            found = _solved_eagerly(settings, record, marks, key, work, monitor)
+        if found:
             solution = found
         else:
             when_differentiated(settings, record, marks, policy, size)
@@ -60,6 +63,14 @@ def solve_once(
         if larger is None or not has_code(solution.status, Code.RANK_EXHAUSTED):
             return solution
         settings = network, tasks, training, larger, checkpoint
+
+
+def _one_blas_thread() -> AbstractContextManager:
+    """After each Cholesky factor of a kernel, LAPACK's threads would spin on XLA's cores."""
+    import scipy.linalg  # noqa: F401 (the limit holds only for what is loaded)
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(1, "blas")
 
 
 def plan(

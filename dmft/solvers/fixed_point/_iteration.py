@@ -14,7 +14,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._arrays import Outputs, Scalar
-from ..._loops import repeat
+from ..._loops import repeat, without_dead_code
 from ...equations._order_parameters import OrderParameters, Window
 from ...equations._saddle_point import SaddlePoint, distance
 from ..population._kernel_machine import apply_kernel
@@ -102,7 +102,7 @@ def converge(
         return ~attempt.converged & ~hopeless & (attempt.iterations < rule.max_iterations)
 
     def iterate(attempt: Attempt) -> Attempt:
-        new, residual = step(attempt.value)
+        new, residual = without_dead_code(step, attempt.value)
         converged = residual <= rule.tolerance
         pending = jnp.arange(rule.max_iterations) >= attempt.iterations
         residuals = jnp.where(pending, residual, attempt.residuals)
