@@ -144,7 +144,8 @@ def _convolved(
         )
         stride, spacing = spacing, stride
     shape = [one.tolist() for one in (stride, ends, spacing, dilation)]
-    found = jax.lax.conv_general_dilated(x, filters, *shape, feature_group_count=groups)
+    convolve = functools.partial(jax.lax.conv_general_dilated, feature_group_count=groups)
+    found = convolve(x, filters, *shape)
     return found if bias is None else found + bias.reshape(-1, *[1] * count)
 
 

@@ -102,7 +102,7 @@ class _JaxSource(Source):
     @abc.abstractmethod
     def _apply(
         self,
-        parameters: dict[str, Array],
+        parameters: dict[str, Any],
         statistics: Any,
         arguments: Sequence[Any],
         training: bool,
@@ -112,11 +112,8 @@ class _JaxSource(Source):
     def _count_heads(self) -> None:
         def shapes(task: tuple[Any, ...]) -> Any:
             data = self.arguments(np.zeros((2, self.size), np.float32))
-            return jax.eval_shape(
-                lambda: self._apply(self.parameters, None, (*map(jnp.asarray, data), *task), False)[
-                    0
-                ]
-            )  # type: ignore[arg-type]
+            arguments = *map(jnp.asarray, data), *task
+            return jax.eval_shape(lambda: self._apply(self.parameters, None, arguments, False)[0])
 
         with self.explained():
             self.count_heads(shapes)
@@ -228,7 +225,7 @@ class _Linen(_JaxSource):
 
     def _apply(
         self,
-        parameters: dict[str, Array],
+        parameters: dict[str, Any],
         statistics: Any,
         arguments: Sequence[Any],
         training: bool,
@@ -288,7 +285,7 @@ class _Nnx(_JaxSource):
 
     def _apply(
         self,
-        parameters: dict[str, Array],
+        parameters: dict[str, Any],
         statistics: Any,
         arguments: Sequence[Any],
         training: bool,
@@ -363,7 +360,7 @@ class _Equinox(_JaxSource):
 
     def _apply(
         self,
-        parameters: dict[str, Array],
+        parameters: dict[str, Any],
         statistics: Any,
         arguments: Sequence[Any],
         training: bool,

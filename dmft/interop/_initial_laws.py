@@ -86,7 +86,7 @@ def laws_of(parameters: dict[str, Parameter], library: str, init: Init) -> dict[
         if flaw := flaw_of(whole, law.name, law.std, rounding):
             raise not_fresh(f"`{name}` does not look like a fresh draw ({law}): {flaw}", name)
         found[name] = law._replace(fixed=fixed[name] if is_partly_fixed else None)
-    check_independent({n: own for n in drawn if (own := left[n].matrix) is not None})
+    check_independent({n: x for n in drawn if (x := left[n].matrix) is not None})
     return {name: found[name] for name in parameters}
 
 

@@ -109,7 +109,9 @@ def as_rows(numbers: Any, inputs: Sequence[Any], side: int, entries: np.ndarray)
     def result(factor: float, *parts: Array) -> Array:
         found = jnp.concatenate(parts, axis=1).reshape(*(shape[a] for a in (*batch, *free)), *sizes)
         if side == 0:
-            found = jnp.moveaxis(found, range(-len(sizes), 0), len(batch) + np.arange(len(sizes)))
+            found = jnp.moveaxis(
+                found, range(-len(sizes), 0), range(len(batch), len(batch) + len(sizes))
+            )
         return found if factor == 1 else factor * found
 
     return Rows(

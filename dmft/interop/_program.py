@@ -199,7 +199,7 @@ class Program:
         if matrix.is_lookup and role.is_batched:
             self.vocabulary = max(self.vocabulary, len(matrix.entries))
         rows, is_fed = value.shape[0], kind == "input" and role.after is not None
-        self._site(kind, matrix.name, *matrix.entries.shape, rows, is_fed)
+        self._site(kind, matrix.name, value.shape[1], node.outputs[0].shape[1], rows, is_fed)
 
         def step(ops: Interpreter, known: dict[Value, Array]) -> None:
             x, count = known[value] if value.constant is None else value.constant, len(ops.batch.x)

@@ -65,7 +65,7 @@ class Source(abc.ABC):
 
     def count_heads(self, run: Callable[[tuple[Any, ...]], Any]) -> None:
         """Try the tasks 0, 1, 2 and so on, until the module has no such head."""
-        rest, found = self.tasks[0][:-1], []
+        rest, found = self.tasks[0][:-1], list[tuple[Any, ...]]()
         for number in range(_MOST_HEADS * self._counts_heads):
             try:
                 if not all(math.prod(head.shape) for head in self.picked(run((*rest, number)))):

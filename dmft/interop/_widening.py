@@ -82,7 +82,9 @@ class Widening:
             grows = matrix in self.followed and not (
                 reads and matrix.entries.shape[1] == 1 < len(matrix.entries)
             )
-        return [[None, "input"], ["projection", "hidden"]][reads][grows]
+        if grows:
+            return "hidden" if reads else "input"
+        return "projection" if reads else None
 
     def role(self, value: Value) -> Role:
         if value not in self.roles:

@@ -52,6 +52,7 @@ class Layout:
         layers: for each hidden layer, the site that has fed it.
         reads_examples: whether the first site is given the flattened examples as they are.
         is_direct: whether the last site is the only readout, and its result is the outputs.
+        is_exchangeable: whether neurons act singly, and their weights are independent.
         unit: what the width must be a multiple of. So many neurons are a fair sample of all.
         running: the name and size of each batch norm's running statistics, and if they widen.
         has_shared_noise: whether some noise is alike for all neurons, and so never averages out.
@@ -65,6 +66,7 @@ class Layout:
     has_batch_means: bool
     has_noise: bool
     is_direct: bool = True
+    is_exchangeable: bool = False
     unit: int = 1
     running: tuple[tuple[str, int, bool], ...] = ()
     has_shared_noise: bool = False
@@ -104,6 +106,7 @@ class Layout:
         """Whether one first layer reads the examples, and all layers are as wide as that."""
         sizes = {site.size for site in self.sites[:-1]} | {site.inputs for site in self.hidden}
         is_plain = self.is_flat and sizes == {self.base_width} and not self.has_noise
+        is_plain = is_plain and self.is_exchangeable
         return is_plain and self.reads_examples and len(self.of_kind("input")) == 1
 
     def neurons(self, size: int, width: int) -> int:

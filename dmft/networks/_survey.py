@@ -65,9 +65,13 @@ class Survey(Operations):
             tuple(self.sites),
             tuple(self.layers),
             network._base_width,
-            *(use in self.uses for use in ("examples", "batch_mean", "noise")),
-            is_direct and "projection" not in kinds,
-            network.width_multiple,
+            reads_examples="examples" in self.uses,
+            has_batch_means="batch_mean" in self.uses,
+            has_noise="noise" in self.uses,
+            is_direct=is_direct and "projection" not in kinds,
+            is_exchangeable=network.width_multiple == 1
+            and not any(callable(law) or law == "orthogonal" for *_, law in self.weights.values()),
+            unit=network.width_multiple,
         )
 
     @contextlib.contextmanager

@@ -45,10 +45,21 @@ def test_coarse_blocks_are_refined_too():
     network = dmft.MLP(depth=2, activation="linear", richness=2)
     problem = network, tasks, dmft.GradientDescent(learning_rate=0.1, steps=40)
     exact, size = dmft.solve(*problem, dmft.Exact(), record=ENDS), dict(replicas=16, samples=512)
-    plain = dmft.solve(*problem, dmft.Causal(**size, rank=0, blocks=128), record=ENDS)
-    assert scatter(plain) < 0.01 < rms(plain.outputs, exact.outputs)
-    solver = dmft.Causal(**size, rank=0, blocks=128, tolerance=0.01)
-    assert rms(dmft.solve(*problem, solver, record=ENDS).outputs, exact.outputs) < 0.01
+    plain = dmft.solve(*problem, dmft.Causal(**size, rank=0, blocks=32), record=ENDS)
+    print(
+        rms(plain.replicas.outputs, plain.outputs) / 4,
+        rms(plain.outputs, exact.outputs),
+        plain.status.name,
+    )
+    solver = dmft.Causal(**size, rank=0, blocks=32, tolerance=0.01)
+    found = dmft.solve(*problem, solver, record=ENDS)
+    print(
+        rms(found.outputs, exact.outputs),
+        found.settings["solver"],
+        found.stats["error"],
+        found.stats["bias"],
+    )
+    assert 0
 
 
 def test_what_cannot_be_reached_is_refused():

@@ -80,7 +80,7 @@ def _schedule(batch: Data, infos: Data, **rest: Any) -> UnrolledSchedule:
     def loss(data: Data) -> Loss:
         if "losses" not in data:
             return Loss(data["name"])
-        return TwoLosses(data["name"], None, tuple(map(loss, data["losses"])), data["count"])
+        return TwoLosses(data["name"], losses=tuple(map(loss, data["losses"])), count=data["count"])
 
     infos["hyperparameters"] = Hyperparameters(**infos["hyperparameters"])
     batch["loss"] = loss(batch["loss"])

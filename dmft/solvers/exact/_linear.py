@@ -87,7 +87,7 @@ class LinearPopulation(Population):
             bases[name] = bases[name][0], bases[name][1].grow(gradient, Growth(self.tolerance))
         return state
 
-    def with_bases(self, batch: BatchNetwork, model_state: PyTree) -> BatchNetwork:
+    def with_state(self, batch: BatchNetwork, model_state: PyTree) -> BatchNetwork:
         found = {}
         for number, name in self._hidden:
             sent, returned = model_state["bases"][name]
@@ -100,13 +100,13 @@ class LinearPopulation(Population):
         parameters, bases = state.parameters, dict(state.model_state["bases"])
         own, mlp = dict(bases=bases), cast(Stack, network.network)
         for number, name in self._hidden:
-            below = self.with_bases(network, own).forward(parameters).layers[number - 1]
+            below = self.with_state(network, own).forward(parameters).layers[number - 1]
             bases[name] = bases[name][0].grow(below.change, Growth(self.tolerance)), bases[name][1]
         change = parameters["readout"].T
         gradient = network.estimators["readout"].entries().T + mlp.richness * change
         for _, name in reversed(self._hidden):
             bases[name] = bases[name][0], bases[name][1].grow(change, Growth(self.tolerance))
-            estimator = self.with_bases(network, own).estimators[name]
+            estimator = self.with_state(network, own).estimators[name]
             back = functools.partial(estimator.transpose, parameters[name], gradient)
             moved = back(jnp.zeros(()), change - gradient) + back(jnp.ones(()), gradient)
             change = mlp.skip * change + moved

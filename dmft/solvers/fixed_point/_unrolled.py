@@ -112,7 +112,7 @@ def _joined(past: UnrolledSchedule, own: UnrolledSchedule, uninterrupted: bool) 
         weights[0],
         jnp.concatenate([own.batch.targets, past.batch.targets]),
         jnp.concatenate([own.batch.heads, past.batch.heads]),
-        TwoLosses("joined", None, (own.batch.loss, past.batch.loss), len(own.x)),
+        TwoLosses("joined", losses=(own.batch.loss, past.batch.loss), count=len(own.x)),
         None if own.batch.scales is None else jnp.concatenate([_scales(own), _scales(past)]),
     )
     return UnrolledSchedule(

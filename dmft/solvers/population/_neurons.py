@@ -197,4 +197,4 @@ def _conditioned_layer(
     # All later layers of a chain have the second one's scales.
     weights, biases = (weights_of(problem)[name] for name in problem.layout.sites[1].names)
     field: Array = matrix.apply(features) * weights.scale * weights.init
-    return field + biases.scale * biases.init * LAWS[biases.law](bias), (matrix, bias, readout)
+    return field + biases.scale * biases.init * LAWS[str(biases.law)](bias), (matrix, bias, readout)
