@@ -147,7 +147,7 @@ def test_after_a_kill_the_same_command_resumes_and_reuses_its_compilation(tmp_pa
     )
     assert "Resuming" in last.stderr
     assert last.stderr.count("Compiling jit(train_group)") == 1
-    assert "cache hit for 'jit_train'" in last.stderr
+    assert "cache hit for 'jit_train_group'" in last.stderr
     whole = dmft.studies.run(tmp_path / "s.toml")
     xarray.testing.assert_identical(dmft.studies.load(tmp_path / "o"), whole)
 

@@ -83,7 +83,7 @@ def test_at_depth_a_velocity_sees_dense_matrices_whatever_the_rank():
 
     solver = dmft.Causal(samples=256, replicas=1, rank=16, equations=Watching)
     jax.eval_shape(lambda: dmft.solve(dmft.MLP(depth=2), random_tasks(), TRAINING, solver))
-    assert shapes == {((11, 256), (256, 256)), ((11, 128), (128, 128))}  # and for the width's bias
+    assert shapes == {((11, 256), (256, 256)), ((11, 64), (64, 64))}  # and for the width's bias
 
 
 class Raised(dmft.SaddlePoint):
