@@ -50,7 +50,7 @@ for solver in SOLVERS:
         score = solution.estimate(lambda one: 100 * one.test_accuracy[-1].mean())
         rows.append(
             dict(scenario=scenario, method=method, width=solver["width"])
-            | dict(accuracy=float(score), stderr=float(score.stderr))
+            | dict(accuracy=float(score), stderr=float(score.stderr), status=solution.status.name)
             | dict(published=PUBLISHED[method][SCENARIOS.index(scenario)])
         )
 

@@ -46,20 +46,12 @@ def test_coarse_blocks_are_refined_too():
     problem = network, tasks, dmft.GradientDescent(learning_rate=0.1, steps=40)
     exact, size = dmft.solve(*problem, dmft.Exact(), record=ENDS), dict(replicas=16, samples=512)
     plain = dmft.solve(*problem, dmft.Causal(**size, rank=0, blocks=32), record=ENDS)
-    print(
-        rms(plain.replicas.outputs, plain.outputs) / 4,
-        rms(plain.outputs, exact.outputs),
-        plain.status.name,
-    )
+    error = rms(plain.outputs, exact.outputs)
+    assert error > 2 * rms(plain.replicas.outputs, plain.outputs) / 16**0.5
     solver = dmft.Causal(**size, rank=0, blocks=32, tolerance=0.01)
     found = dmft.solve(*problem, solver, record=ENDS)
-    print(
-        rms(found.outputs, exact.outputs),
-        found.settings["solver"],
-        found.stats["error"],
-        found.stats["bias"],
-    )
-    assert 0
+    assert found.settings["solver"]["samples"] > 512
+    assert rms(found.outputs, exact.outputs) < error / 2
 
 
 def test_what_cannot_be_reached_is_refused():
