@@ -57,7 +57,7 @@ class BatchStep(eqx.Module):
 
     def evaluated(self, model_state: PyTree) -> BatchNetwork:
         """Return it in evaluation mode, with no noise."""
-        raise NotImplementedError
+        return self.network(model_state)
 
     def leave(self, state: TrainState) -> TrainState:
         """Undo what `Model.enter` did to the form of the state."""
