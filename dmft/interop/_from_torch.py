@@ -240,8 +240,9 @@ class _TorchSource(Source):
             elif "batch_norm" in name:
                 layer = named.get(node.args[3], "").rpartition(".")[0] or None
                 known[node] = _batch_norm(layer, *arguments), None, None
-            elif name == "as_strided" and tuple(arguments[1]) == arguments[0].shape:
-                known[node] = arguments[0]  # it only gets another order in memory
+            elif name == "as_strided" and np.prod(arguments[1]) == arguments[0].size:
+                # PyTorch sets a result's order in memory by this. The check shows any other use.
+                known[node] = arguments[0].reshape(arguments[1])
             elif name in OPERATORS:
                 known[node] = OPERATORS[name](*arguments, **options)
             else:
