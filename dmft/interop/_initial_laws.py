@@ -167,6 +167,8 @@ def _options(own: Parameter, library: str) -> dict[str, Law]:
         found[f"uniform {size:g}"] = Law("uniform", size / 3**0.5)
         found[f"truncated {size:g}"] = Law("truncated", size)
         found[f"truncated {size:g} before"] = Law("truncated", size * TRUNCATED_STD)
+    for blocks in (1, 2, 3, 4, 6, 8, 12):  # as GPT-2 scales the last matrix of each branch
+        found[f"normal in {blocks} blocks"] = Law("normal", 0.02 / (2 * blocks) ** 0.5)
     usual = _usual(own, library) if own.kind else Law("constant", 0)
     return found if usual.name == "constant" else dict(usual=usual) | found
 
