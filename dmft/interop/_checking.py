@@ -4,6 +4,7 @@ It runs the engine's own passes, on the module's weights and then on disturbed o
 weights can hide anything behind a zero.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -71,7 +72,7 @@ def checked(
     )
     names = {name: network._arrays_of(name) for name in source.parameters}
     standard = is_plain and as_standard(network, functools.partial(ours, signal=signal), _EXAMPLES)
-    return standard or (network._normalized(is_normalized), names)
+    return standard or (dataclasses.replace(network, _is_normalized=is_normalized), names)
 
 
 def _examples(source: Source, vocabulary: int | None, rng: np.random.Generator) -> np.ndarray:
@@ -94,7 +95,7 @@ def _passes_of(network: ImportedNetwork) -> Any:
 
     def passes(held: dict[str, Array], x: Array, signal: Array) -> list[Any]:
         estimators: dict[str, Estimator] = {}
-        for site in layout.of_kind("input", "hidden", "projection", "vector", "fixed"):
+        for site in layout.first_uses:
             kind: Any = dict(input=Dense, hidden=Dense, projection=Projection).get(site.kind, Bias)
             estimators[site.name] = kind(one, one, held[site.name], 1.0)
         unlearned = {name: estimator.zeros() for name, estimator in estimators.items()}

@@ -120,7 +120,7 @@ class ImportedNetwork(Network):
     @property
     def _survey(self) -> tuple[Layout, dict[str, Weights]]:
         layout, matrices, laws = self._traced.layout, self._traced.programs[1].matrices, self._laws
-        sites = layout.of_kind(*{site.kind for site in layout.sites})
+        sites = layout.first_uses
         return layout, {site.name: _weights(site, matrices.get(site.name), laws) for site in sites}
 
     def _as_trained(self, fields: Mapping[str, Any]) -> "ImportedNetwork":
@@ -147,7 +147,7 @@ class ImportedNetwork(Network):
     def _held(self, parameters: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return the module's arrays in the shapes in which dmft draws them."""
         matrices, found = self._traced.programs[1].matrices, {}
-        for site in self._traced.layout.of_kind("input", "hidden", "projection", "vector", "fixed"):
+        for site in self._traced.layout.first_uses:
             matrix = matrices.get(site.name)
             flat = parameters[matrix.parameter if matrix else site.name].ravel()
             found[site.name] = flat[matrix.entries] if matrix else flat
@@ -177,9 +177,6 @@ class ImportedNetwork(Network):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         return "\n  ".join([f"ImportedNetwork of width {self.width}", *lines])
-
-    def _normalized(self, is_normalized: bool) -> "ImportedNetwork":
-        return dataclasses.replace(self, _is_normalized=is_normalized)
 
 
 def _weights(site: Site, matrix: Matrix | None, laws: dict[str, Law]) -> Weights:

@@ -72,12 +72,16 @@ class Layout:
     has_shared_noise: bool = False
     clones: tuple[tuple[str, str], ...] = ()
 
-    def of_kind(self, *kinds: str) -> list[Site]:
-        """Return the first use of each array of these kinds."""
+    @property
+    def first_uses(self) -> list[Site]:
         found: dict[str, Site] = {}
         for site in self.sites:
             found.setdefault(site.name, site)
-        return [site for site in found.values() if site.kind in kinds]
+        return [*found.values()]
+
+    def of_kind(self, *kinds: str) -> list[Site]:
+        """Return the first use of each array of these kinds."""
+        return [site for site in self.first_uses if site.kind in kinds]
 
     @property
     def hidden(self) -> list[Site]:
